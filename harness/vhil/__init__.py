@@ -1,0 +1,1 @@
+"""A hardware-in-the-loop regression harness for vLLM and verl."""

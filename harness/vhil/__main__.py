@@ -1,0 +1,5 @@
+import sys
+
+from vhil.cli.main import main
+
+sys.exit(main())

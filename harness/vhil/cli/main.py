@@ -1,0 +1,61 @@
+"""Dispatches to a command's module, which has `add_arguments(parser)` and `main(args)`."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from vhil.errors import ExitCode, VhilError
+
+COMMANDS = {
+    "run": "run suites on one or more targets",
+    "doctor": "say whether this machine is fit to test on",
+    "prove": "inject faults and show that the suites catch them",
+    "triage": "name the first cause in a vLLM, verl, Ray or Ascend log",
+    "contract": "check verl's calls into vLLM, running neither",
+    "gate": "merge run folders and give one verdict",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except VhilError as error:
+        print(f"vhil: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return ExitCode.INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone; without this, Python complains again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ExitCode.USAGE
+
+
+def _dispatch(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vhil", description="Hardware-in-the-loop regression harness for vLLM and verl."
+    )
+    parser.add_argument("--version", action="version", version=f"vhil {version('vhil')}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {
+        name: subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for name, summary in COMMANDS.items()
+    }
+    name = parser.parse_args(argv[:1]).command
+
+    # Only the chosen command is imported, so that each starts quickly.
+    command = importlib.import_module(f"vhil.cli.{name}")
+    command.add_arguments(parsers[name])
+    own, passed_on = argv[1:], []
+    if "--" in own and parsers[name].get_default("pytest_args") is not None:
+        own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
+    args = parsers[name].parse_intermixed_args(own)
+    if passed_on:
+        args.pytest_args = passed_on
+    return int(command.main(args))

@@ -1,0 +1,1 @@
+"""The device protocol, leases and the built-in plugins."""

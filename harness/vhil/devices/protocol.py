@@ -1,0 +1,137 @@
+"""The host half of a device plugin. It runs in the pytest process, so it never imports torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Health = Literal["ok", "degraded", "bad", "unknown"]
+
+# What `needs(...)` may ask for. The last three come from the profile, the rest from the plugin.
+CAPABILITIES = {
+    "bfloat16": "bfloat16 kernels",
+    "float16": "float16 kernels",
+    "compile": "torch.compile",
+    "graphs": "graph capture and replay",
+    "device_ipc": "sharing device memory between processes",
+    "expandable_segments": "an allocator with expandable segments",
+    "sleep": "engine sleep at level 1",
+    "deep_sleep": "engine sleep at level 2",
+    "expert_parallel": "expert parallelism",
+    "mla": "multi-head latent attention",
+    "sparse_attention": "DeepSeek-V3.2's sparse attention",
+    "vllm": "vLLM",
+    "verl": "verl",
+    "hub": "a model hub",
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    uid: str
+    """The same in every container on the host, such as a UUID or physical id. Keys the lease."""
+    index: int
+    """The logical id: what the vendor's visibility variable calls this device."""
+    name: str
+    health: Health = "ok"
+    health_notes: tuple[str, ...] = ()
+    memory_used_mb: int | None = None
+    memory_total_mb: int | None = None
+    in_use: bool = False
+    """Some process, ours or a stranger's, is using it."""
+
+    @property
+    def usable(self) -> bool:
+        return self.health in ("ok", "degraded")
+
+
+@dataclass(frozen=True)
+class Check:
+    """One finding of `vhil doctor`."""
+
+    name: str
+    status: Literal["ok", "unknown", "warn", "fail"]
+    detail: str
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class DeviceEvent:
+    """Something that the machine reported while a test ran."""
+
+    uid: str
+    description: str
+    hardware: bool
+    """False for what an application can cause, which is never the machine's fault."""
+
+
+class HealthWatch:
+    """Notices devices going bad. Extend it where the vendor has counters or events."""
+
+    def __init__(self, plugin: "DevicePlugin", devices: Sequence[Device]) -> None:
+        self.plugin = plugin
+        self.watched = tuple(devices)
+
+    def events(self) -> list[DeviceEvent]:
+        """What has happened since the watch began. May raise `MachineFault`."""
+        now = {device.uid: device for device in self.plugin.devices()}
+        events = []
+        for uid in (device.uid for device in self.watched):
+            if uid not in now:
+                events.append(DeviceEvent(uid, "the device is no longer listed", hardware=True))
+            elif not now[uid].usable:
+                notes = "; ".join((f"health is {now[uid].health}", *now[uid].health_notes))
+                events.append(DeviceEvent(uid, notes, hardware=True))
+        return events
+
+    def close(self) -> None:
+        """Releases whatever the watch holds."""
+
+
+class DevicePlugin(ABC):
+    """Registered under the entry-point group `vhil.devices`, whose key is the plugin's name."""
+
+    worker: str
+    """`module:Class` of the `DeviceWorker`, which is imported in children only."""
+    accelerator: bool = True
+    adaptations: Mapping[str, str] = {}
+    """Changes that the stack needs here: `module:function` to why. Each is called at the start of
+    every Python process, and patches through `vhil.process.hooks.after_import`."""
+    blocking_environment: Mapping[str, str] = {}
+    """Makes launches synchronous, so that an error names its own operator."""
+    blocking_needs_eager: bool = False
+
+    @abstractmethod
+    def present(self) -> bool:
+        """Whether the machine shows any sign of this hardware, working or not."""
+
+    @abstractmethod
+    def devices(self) -> list[Device]:
+        """The devices that this process may use, as they are now.
+
+        Never empty: raises `MachineFault`, saying what it looked for.
+        """
+
+    @abstractmethod
+    def capabilities(self) -> set[str]:
+        """Names from `CAPABILITIES`, judged from the machine and never from the stack."""
+
+    @abstractmethod
+    def environment(self, devices: Sequence[Device], log_dir: Path) -> dict[str, str]:
+        """Variables for one child, which must see `devices` and no others. May be given none."""
+
+    def import_environment(self) -> dict[str, str]:
+        """Variables for every child, set before the stack is imported."""
+        return {}
+
+    def versions(self) -> dict[str, str]:
+        """Whichever of `driver`, `firmware` and `toolkit` apply."""
+        return {}
+
+    def checks(self) -> list[Check]:
+        """The vendor's own findings for `vhil doctor`. Quick, since they open every run."""
+        return []
+
+    def watch(self, devices: Sequence[Device]) -> HealthWatch:
+        return HealthWatch(self, devices)

@@ -1,0 +1,32 @@
+"""Exit codes, and the errors that end a command with a message rather than a traceback."""
+
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    REGRESSION = 1
+    USAGE = 2
+    MACHINE = 75
+    INTERRUPTED = 130
+    TERMINATED = 143
+
+
+class VhilError(Exception):
+    """The message names the cause and the fix."""
+
+    exit_code = ExitCode.USAGE
+
+
+class UsageError(VhilError):
+    """Bad arguments, input or set-up."""
+
+
+class CannotAttach(UsageError):
+    """The stack lacks a hook that vhil needs, which says nothing about the stack's health."""
+
+
+class MachineFault(VhilError):
+    """The machine is at fault, on evidence from the machine. Worth a retry."""
+
+    exit_code = ExitCode.MACHINE

@@ -1,0 +1,33 @@
+"""What every Python process under a child does first."""
+
+import faulthandler
+import os
+import pkgutil
+import signal
+import traceback
+
+HOOKS_VARIABLE = "VHIL_STARTUP_HOOKS"
+STACKS_VARIABLE = "VHIL_STACKS_FILE"
+# A real-time signal, since vLLM, Ray and torch use the SIGUSR pair themselves.
+DUMP_STACK_SIGNAL = signal.SIGRTMIN + 7
+
+
+def prepare_process() -> None:
+    enable_stack_dumps()
+    for hook in os.environ.get(HOOKS_VARIABLE, "").split():
+        try:
+            pkgutil.resolve_name(hook)()
+        except Exception:
+            # Python would only warn, and go on without the adaptation.
+            traceback.print_exc()
+            os._exit(1)
+
+
+def enable_stack_dumps() -> None:
+    faulthandler.enable(2)
+    if path := os.environ.get(STACKS_VARIABLE):
+        try:
+            stacks = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        except OSError:
+            return
+        faulthandler.register(DUMP_STACK_SIGNAL, stacks)

@@ -1,0 +1,143 @@
+"""The stored format: `run.json` and the lines of `results.jsonl`."""
+
+from enum import Enum
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+FORMAT_VERSION = 1
+
+
+class Outcome(str, Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    KNOWN = "known"
+    FLAKY = "flaky"
+    INFRA = "infra"
+    SKIPPED = "skipped"
+    NOT_RUN = "not-run"
+
+
+class Cause(BaseModel):
+    """Why a test did not pass. For a skip, `line` is the reason."""
+
+    kind: str
+    """One of triage's kinds, or `mismatch`, `assertion`, `hang`, `crash`, `cannot-attach`,
+    `machine` or `skip`."""
+    line: str
+    blame: Literal["stack", "machine", "setup", "undetermined"] = "undetermined"
+    rank: int | None = None
+    operator: str | None = None
+    phase: str | None = None
+    advice: str = ""
+    detail: str = ""
+    """The whole failure text, tracebacks included."""
+
+
+class Measurement(BaseModel):
+    value: float | None
+    """None when it was not a finite number."""
+    unit: str = ""
+    kind: Literal["error", "memory", "time", "rate"] = "error"
+    """`time` and `rate` are timings; only a `rate` is better when higher."""
+    limit: float | None = None
+
+
+class ErrorCurve(BaseModel):
+    """Error by token position, for the prompt on which a comparison failed."""
+
+    label: str
+    errors: list[float | None]
+    """None where the engine gave no finite number."""
+    limits: list[float | None]
+    """None where the position was not judged."""
+
+
+class Attempt(BaseModel):
+    outcome: Outcome
+    seconds: float = 0.0
+    cause: Cause | None = None
+    logs: list[str] = []
+    """Files, relative to the target's folder, the most telling first."""
+    devices: list[str] = []
+
+
+class Result(Attempt):
+    """A test's last attempt, or its only one."""
+
+    nodeid: str
+    suite: str
+    evidence: dict[str, Any] = {}
+    measurements: dict[str, Measurement] = {}
+    curve: ErrorCurve | None = None
+    known_issue: str | None = None
+    """The link of a listed issue that applies. With `passed`, the listing is out of date."""
+    rerun: str = ""
+    """A shell command, already quoted, that runs this test again."""
+    earlier_attempts: list[Attempt] = []
+
+
+class PlannedTest(BaseModel):
+    nodeid: str
+    suite: str
+
+
+class Shard(BaseModel):
+    index: int = 1
+    count: int = 1
+    plan_hash: str = ""
+    """Of the whole plan, before it was split."""
+    plan_size: int = 0
+
+
+class Package(BaseModel):
+    version: str
+    commit: str | None = None
+
+
+class DeviceRecord(BaseModel):
+    uid: str
+    name: str
+    health: str
+    memory_total_mb: int | None = None
+
+
+class Problem(BaseModel):
+    """Something wrong with the run as a whole."""
+
+    message: str
+    exit_code: int
+
+
+class RunInfo(BaseModel):
+    format_version: int = FORMAT_VERSION
+    target: str
+    command: list[str] = []
+    tier: str = "premerge"
+    started: str = ""
+    finished: str | None = None
+    """UTC, ISO 8601, as `started` is. None while the run goes on, or if it was killed."""
+    planned: list[PlannedTest] = []
+    """This shard's tests."""
+    shard: Shard = Shard()
+    required_suites: list[str] = []
+    """Those that the profile requires of this selection; each must have a test that ran."""
+    profile_suites: list[str] = []
+    """All that the profile requires at this tier, whatever was selected."""
+    nothing_affected: str | None = None
+    """Why `--changed` selected no test. The one case in which an empty run is good."""
+    selection_reasons: list[str] = []
+    problems: list[Problem] = []
+    host: str = ""
+    python: str = ""
+    dtype: str = ""
+    packages: dict[str, Package] = {}
+    """vhil and the stack under test."""
+    devices: list[DeviceRecord] = []
+    driver: dict[str, str] = {}
+    """Whichever of `driver`, `firmware` and `toolkit` apply."""
+    capabilities: list[str] = []
+    adaptations: dict[str, str] = {}
+    warnings: list[str] = []
+    measurement_limits: dict[str, float] = {}
+    """From the profile, by measurement name: a most, or for a `rate` a least."""

@@ -1,0 +1,1 @@
+"""Code that runs in children and drives the real stack."""
