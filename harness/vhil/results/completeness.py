@@ -1,0 +1,124 @@
+"""Finds what a target's runs should hold and do not. Silence is never green."""
+
+from collections.abc import Iterator
+
+from vhil.results.folder import RESULTS, TargetRun
+from vhil.results.merge import Target
+from vhil.results.records import Outcome, RunInfo
+from vhil.results.text import count, some
+from vhil.selection.shards import plan_hash
+
+
+def gaps(target: Target, gate: bool) -> Iterator[str]:
+    yield from _unfinished(target)
+    if gate:
+        yield from _lost_shards(target)
+        yield from _mixed_stacks(target)
+    # A stopped run has given its own reason, and what it did not reach is no regression.
+    if not any(map(_stopped, target.runs)):
+        yield from _nothing_ran(target, gate)
+
+
+def unselected_suites(target: Target) -> list[str]:
+    """Those that the profile requires and the command line left out."""
+    if any(map(_stopped, target.runs)):
+        return []
+    infos = [run.info for run in target.runs]
+    wanted = {
+        suite
+        for info in infos
+        if not (info.selection_reasons or info.nothing_affected)
+        for suite in info.profile_suites
+    }
+    selected = {suite for info in infos for suite in info.required_suites}
+    return sorted(wanted - selected - {result.suite for result in target.results})
+
+
+def stack_of(info: RunInfo) -> dict[str, str]:
+    stack = {
+        name: f"{package.version} ({package.commit})" if package.commit else package.version
+        for name, package in info.packages.items()
+    }
+    return stack | ({"dtype": info.dtype} if info.dtype else {})
+
+
+def _stopped(run: TargetRun) -> bool:
+    return any(problem.exit_code for problem in run.info.problems)
+
+
+def _unfinished(target: Target) -> Iterator[str]:
+    for run in target.runs:
+        if run.cut_off:
+            yield f"{run.folder / RESULTS} is cut off"
+        if run.info.finished is None and not _stopped(run):
+            yield f"the run in {run.folder} never finished: it was killed, or is still going"
+    excused = {result.nodeid for run in target.runs if _stopped(run) for result in run.results}
+    missing = [
+        result.nodeid
+        for result in target.results
+        if result.outcome is Outcome.NOT_RUN and result.nodeid not in excused
+    ]
+    if missing:
+        yield f"no result for {count(len(missing), 'planned test')}: {some(missing)}"
+
+
+def _lost_shards(target: Target) -> Iterator[str]:
+    plans: dict[tuple[str, int], list[RunInfo]] = {}
+    unplanned: set[tuple[int, int]] = set()
+    for run in target.runs:
+        shard = run.info.shard
+        if _stopped(run) and not run.info.planned:
+            unplanned.add((shard.index, shard.count))
+        elif not run.info.nothing_affected:
+            plans.setdefault((shard.plan_hash, shard.count), []).append(run.info)
+
+    for (whole, shards), infos in plans.items():
+        absent = set(range(1, shards + 1)) - {info.shard.index for info in infos}
+        lost = [f"{index}/{shards}" for index in sorted(absent) if (index, shards) not in unplanned]
+        planned = {test.nodeid for info in infos for test in info.planned}
+        if lost:
+            message = f"no result for shard {some(lost, 10)}"
+            if len(plans) > 1:
+                message += (
+                    f" of plan {whole[:12]}: the runs planned different tests, "
+                    "so give every shard the same arguments"
+                )
+            yield message
+        elif whole and not absent and plan_hash(planned) != whole:
+            yield (
+                f"the shards hold {count(len(planned), 'test')}, not the plan's "
+                f"{infos[0].shard.plan_size:,}: give every shard the same --durations-from"
+            )
+
+
+def _mixed_stacks(target: Target) -> Iterator[str]:
+    tested = [
+        run
+        for run in target.runs + target.replaced
+        if any(result.outcome is not Outcome.NOT_RUN for result in run.results)
+    ]
+    stacks = [stack_of(run.info) for run in tested]
+    differences = []
+    for name in sorted({name for stack in stacks for name in stack}):
+        versions = dict.fromkeys(stack.get(name, "absent") for stack in stacks)
+        if len(versions) > 1:
+            differences.append(f"{name} {' and '.join(versions)}")
+    if differences:
+        yield f"its shards tested different stacks: {'; '.join(differences)}"
+
+
+def _nothing_ran(target: Target, gate: bool) -> Iterator[str]:
+    infos = [run.info for run in target.runs if not run.info.nothing_affected]
+    if not gate:
+        # Another shard may hold the tests that run; only the gate sees them all.
+        infos = [info for info in infos if info.shard.count == 1 or not info.shard.plan_size]
+    if not infos:
+        return
+    tried = {result.suite for result in target.results if result.outcome is not Outcome.SKIPPED}
+    present = {result.suite for result in target.results}
+    if not tried:
+        yield "nothing ran: " + ("every test was skipped" if present else "no test was selected")
+    required = {suite for info in infos for suite in info.required_suites}
+    for suite in sorted(required - tried):
+        how = "was wholly skipped" if suite in present else "has no result"
+        yield f"suite {suite}, which the profile requires, {how}"

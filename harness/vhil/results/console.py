@@ -1,0 +1,84 @@
+"""The text that closes a run or a gate in the terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from vhil.results import digest
+from vhil.results.folder import TargetRun
+from vhil.results.records import Outcome
+from vhil.results.text import clip, count, one_line
+from vhil.results.verdict import Verdict
+
+_MOST_CAUSES = 10
+_MOST_TESTS = 5
+_MOST_ITEMS = 20
+
+
+def closing_text(runs: Sequence[TargetRun], verdict: Verdict, changes: Sequence[str] = ()) -> str:
+    reasons = dict.fromkeys(reason for run in runs for reason in run.info.selection_reasons)
+    sections = [
+        _table(verdict),
+        _failures(verdict),
+        _listed("Known issues", list(_known_issues(verdict))),
+        _listed("Selected by changed paths", list(reasons)),
+        _listed("Since the baseline", changes),
+        _listed("Notes", verdict.notes),
+        _verdict(verdict),
+    ]
+    return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
+
+
+def _table(verdict: Verdict) -> Iterator[str]:
+    grid = digest.grid(verdict.targets)
+    if not grid:
+        return
+    rows = [["suite", *(one_line(target.name) for target in verdict.targets)]]
+    rows += [
+        [one_line(suite), *(digest.tally(cell) or "-" for cell in cells.values())]
+        for suite, cells in grid.items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _failures(verdict: Verdict) -> Iterator[str]:
+    # Log text never starts a line, where a CI system would take it for a command.
+    groups = digest.by_cause(verdict.targets)
+    for number, group in enumerate(groups[:_MOST_CAUSES]):
+        if number:
+            yield ""
+        yield f"{group.outcome.value.upper()}: {digest.cause_line(group.cause)}"
+        yield f"  ({digest.cause_facts(group.cause)})"
+        if group.cause.advice:
+            yield f"  advice: {one_line(group.cause.advice)}"
+        for target, result in group.tests[:_MOST_TESTS]:
+            yield f"  [{one_line(target)}] {one_line(result.nodeid)}"
+            if result.rerun:
+                yield f"    rerun: {one_line(result.rerun)}"
+        if len(group.tests) > _MOST_TESTS:
+            yield f"  and {count(len(group.tests) - _MOST_TESTS, 'more test')}"
+    if len(groups) > _MOST_CAUSES:
+        yield f"\nand {count(len(groups) - _MOST_CAUSES, 'more cause')}: see index.html"
+
+
+def _known_issues(verdict: Verdict) -> Iterator[str]:
+    for group in digest.by_cause(verdict.targets, (Outcome.KNOWN,)):
+        link = group.tests[0][1].known_issue or "listed"
+        yield f"{link} ({count(len(group.tests), 'test')}): {digest.cause_line(group.cause)}"
+
+
+def _verdict(verdict: Verdict) -> list[str]:
+    tests = digest.tally(digest.totals(verdict.targets)) or "no tests"
+    headline = f"{verdict.headline} (exit {verdict.exit_code:d}): {tests}"
+    return [headline, *_items(verdict.reasons)]
+
+
+def _listed(title: str, items: Sequence[str]) -> list[str]:
+    return [f"{title}:", *_items(items)] if items else []
+
+
+def _items(items: Sequence[str]) -> Iterator[str]:
+    for item in items[:_MOST_ITEMS]:
+        yield f"  - {one_line(clip(item, 2000))}"
+    if len(items) > _MOST_ITEMS:
+        yield f"  and {len(items) - _MOST_ITEMS:,} more: see index.html"

@@ -1,0 +1,198 @@
+"""Writes and reads run folders."""
+
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from errno import EDQUOT, EIO, ENOSPC
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from vhil.errors import MachineFault, UsageError
+from vhil.results.records import FORMAT_VERSION, Outcome, Result, RunInfo
+from vhil.results.text import one_line
+
+INFO = "run.json"
+RESULTS = "results.jsonl"
+# Enough for a CI system's download of several jobs' artifacts, each with its own folders.
+_SEARCH_DEPTH = 5
+_GET_IT_AGAIN = "Fetch the folder again, or run the tests again."
+
+
+@dataclass
+class TargetRun:
+    """One target's folder: a whole run, or one shard of it."""
+
+    folder: Path
+    info: RunInfo
+    results: list[Result]
+    """As written, followed by a `not-run` for each planned test that has no line."""
+    cut_off: bool = False
+    """The last line of `results.jsonl` is incomplete."""
+
+
+def write_info(target_dir: Path, info: RunInfo) -> None:
+    write_file(target_dir / INFO, _encode(info, indent=1))
+
+
+def append_result(target_dir: Path, result: Result) -> None:
+    """Adds a whole line or nothing. Several processes may append at once."""
+    line, path = _encode(result), target_dir / RESULTS
+    with writing(path), path.open("ab", buffering=0) as journal:
+        fcntl.flock(journal, fcntl.LOCK_EX)
+        size = os.fstat(journal.fileno()).st_size
+        try:
+            while line:
+                line = line[journal.write(line) :]
+        except BaseException:
+            journal.truncate(size)
+            raise
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with writing(path):
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Makes the file's folder, and says whose fault a failure to write is."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        message = f"cannot write {path}: {error.strerror}."
+        if error.errno in (ENOSPC, EDQUOT, EIO):
+            raise MachineFault(f"{message} Free space on that disk, or use another.") from None
+        raise UsageError(f"{message} Choose a folder that you can write to.") from None
+
+
+def read_target(target_dir: Path) -> TargetRun:
+    info = _read_info(target_dir / INFO)
+    results, cut_off = _read_results(target_dir / RESULTS)
+    reported = {result.nodeid for result in results}
+    results += [
+        Result(nodeid=test.nodeid, suite=test.suite, outcome=Outcome.NOT_RUN)
+        for test in info.planned
+        if test.nodeid not in reported
+    ]
+    return TargetRun(target_dir, info, results, cut_off)
+
+
+def read_run(run_dir: Path) -> list[TargetRun]:
+    """Reads a run folder, one target's folder, or a folder of run folders."""
+    folders = find_targets(run_dir)
+    if not folders:
+        raise UsageError(
+            f"{run_dir} is not a run folder: it holds no <target>/{INFO}. "
+            "Name a folder that `vhil run` wrote, such as reports/latest."
+        )
+    return [read_target(folder) for folder in folders]
+
+
+def is_target(folder: Path) -> bool:
+    return (folder / INFO).exists() or (folder / RESULTS).exists()
+
+
+def find_targets(top: Path) -> list[Path]:
+    """The target folders at or under `top`, each once however many links lead to it."""
+    found: list[Path] = []
+    seen: set[Path] = set()
+    level = [top]
+    try:
+        for _ in range(_SEARCH_DEPTH + 1):
+            below: list[Path] = []
+            for folder in level:
+                if folder.resolve() in seen:
+                    continue
+                seen.add(folder.resolve())
+                if is_target(folder):
+                    found.append(folder)
+                else:
+                    below += sorted(p for p in folder.iterdir() if p.is_dir() and p.name[0] != ".")
+            level = below
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename} as a run folder: {error.strerror}. "
+            "Name a folder that `vhil run` wrote, such as reports/latest."
+        ) from None
+    return found
+
+
+def _read_info(path: Path) -> RunInfo:
+    try:
+        fields = json.loads(_read(path))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is corrupt: {error}. {_GET_IT_AGAIN}") from None
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise UsageError(f"{path} was not written by vhil: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} is in format {version}, newer than this vhil's {FORMAT_VERSION}. Upgrade vhil."
+        )
+    try:
+        return RunInfo.model_validate(fields)
+    except ValidationError as error:
+        raise UsageError(f"{path} is corrupt: {_first(error)}. {_GET_IT_AGAIN}") from None
+
+
+def _read_results(path: Path) -> tuple[list[Result], bool]:
+    lines = _read(path).removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n") if path.exists() else []
+    results = []
+    for number, line in enumerate(lines, start=1):
+        if not line.strip():
+            continue
+        try:
+            results.append(Result.model_validate_json(line))
+        except ValidationError as error:
+            # A kill leaves the start of a line, and a power cut may leave zeros.
+            begun = line.startswith((b"{", b"\0")) and error.errors()[0]["type"] == "json_invalid"
+            if begun and number == len(lines):
+                return results, True
+            raise UsageError(
+                f"{path} is corrupt at line {number}: {_first(error)}. {_GET_IT_AGAIN}"
+            ) from None
+    return results, False
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. {_GET_IT_AGAIN}") from None
+
+
+def _first(error: ValidationError) -> str:
+    first = error.errors()[0]
+    field = ".".join(map(str, first["loc"]))
+    return one_line(f"{field}: {first['msg']}" if field else first["msg"])
+
+
+def _encode(record: BaseModel, indent: int | None = None) -> bytes:
+    text = json.dumps(_plain(record), ensure_ascii=False, indent=indent)
+    return text.encode(errors="replace") + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON from whatever a test recorded, so that odd evidence never costs a result."""
+    if isinstance(value, BaseModel | dict):
+        return {str(key): _plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)

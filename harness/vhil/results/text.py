@@ -1,0 +1,36 @@
+"""Makes text from logs and test names safe to show."""
+
+import re
+
+_COLOUR = re.compile(r"\x1b\[[0-9;:]*[mK]")
+# Controls, line separators, direction overrides, and what XML or UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """Drops colour codes and spells out every other control but newline and tab."""
+    plain = _COLOUR.sub("", text).replace("\r\n", "\n")
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], plain)
+
+
+def one_line(text: str) -> str:
+    return printable(text).strip().replace("\n", "\\n").replace("\t", "\\t")
+
+
+def clip(text: str, most: int) -> str:
+    """Keeps both ends, since a failure names its subject first and its cause last."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]} [... {len(text) - 2 * half:,} characters cut ...] {text[-half:]}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some(names: list[str], most: int = 3) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,164 @@
+"""The one judgement that `vhil run` and `vhil gate` share."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from vhil.errors import ExitCode
+from vhil.results import completeness
+from vhil.results.folder import TargetRun
+from vhil.results.merge import Target, cannot_attach, merge
+from vhil.results.records import Outcome, Result
+from vhil.results.text import count, some
+
+_SIGNALS = (ExitCode.TERMINATED, ExitCode.INTERRUPTED)
+_GRAVEST_FIRST = (*_SIGNALS, ExitCode.REGRESSION, ExitCode.USAGE, ExitCode.MACHINE)
+_HEADLINES = {
+    ExitCode.OK: "Passed",
+    ExitCode.REGRESSION: "Failed",
+    ExitCode.USAGE: "No verdict: fix the set-up",
+    ExitCode.MACHINE: "No verdict: the machine is at fault",
+    ExitCode.INTERRUPTED: "No verdict: interrupted",
+    ExitCode.TERMINATED: "No verdict: terminated",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    target: str
+    message: str
+    exit_code: ExitCode = ExitCode.REGRESSION
+    """`OK` for what is worth saying but fails nothing."""
+
+    def __str__(self) -> str:
+        return f"{self.target}: {self.message}"
+
+
+@dataclass
+class Verdict:
+    targets: list[Target]
+    findings: list[Finding] = field(default_factory=list)
+    allow_flaky: bool = False
+
+    @property
+    def exit_code(self) -> ExitCode:
+        codes = {finding.exit_code for finding in self.findings}
+        return next((code for code in _GRAVEST_FIRST if code in codes), ExitCode.OK)
+
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.exit_code]
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the exit code is not 0, the gravest first."""
+        return [str(f) for code in _GRAVEST_FIRST for f in self.findings if f.exit_code == code]
+
+    @property
+    def notes(self) -> list[str]:
+        return [str(finding) for finding in self.findings if not finding.exit_code]
+
+
+def judge(
+    runs: Sequence[TargetRun],
+    *,
+    allow_flaky: bool = False,
+    gate: bool = False,
+    require: Sequence[str] = (),
+) -> Verdict:
+    """With `gate`, `runs` must be everything: a shard may no longer count on its siblings."""
+    targets = merge(runs)
+    findings: list[Finding] = []
+    for target in targets:
+        findings += _problems(target, gate)
+        findings += _outcomes(target, allow_flaky)
+        findings += _limits(target)
+        findings += [Finding(target.name, gap) for gap in completeness.gaps(target, gate)]
+        if gate:
+            findings += _partial(target, required=target.name in require)
+        findings += [Finding(target.name, note, ExitCode.OK) for note in _notes(target)]
+    present = [target.name for target in targets]
+    findings += [
+        Finding(name, f"this target is required, but has no run (found: {some(present, 10)})")
+        for name in require
+        if name not in present
+    ]
+    if not targets:
+        findings.append(Finding("vhil", "no target ran"))
+    return Verdict(targets, list(dict.fromkeys(findings)), allow_flaky)
+
+
+def _problems(target: Target, gate: bool) -> Iterator[Finding]:
+    for run in target.runs:
+        for problem in run.info.problems:
+            known = problem.exit_code in _HEADLINES
+            code = ExitCode(problem.exit_code) if known else ExitCode.REGRESSION
+            # Nobody signalled the gate: to it, such a run is one with tests missing.
+            if gate and code in _SIGNALS:
+                code = ExitCode.REGRESSION
+            yield Finding(target.name, problem.message, code)
+
+
+def _outcomes(target: Target, allow_flaky: bool) -> Iterator[Finding]:
+    by_outcome: dict[Outcome, list[Result]] = {outcome: [] for outcome in Outcome}
+    for result in target.results:
+        by_outcome[result.outcome].append(result)
+    failed = by_outcome[Outcome.FAILED]
+    for results, what, code in [
+        ([r for r in failed if not cannot_attach(r)], "failed", ExitCode.REGRESSION),
+        (
+            [r for r in failed if cannot_attach(r)],
+            "could not attach to the stack, which is no verdict on the stack",
+            ExitCode.USAGE,
+        ),
+        (
+            by_outcome[Outcome.FLAKY],
+            "failed and then passed (flaky)",
+            ExitCode.OK if allow_flaky else ExitCode.REGRESSION,
+        ),
+        (by_outcome[Outcome.INFRA], "met a fault of the machine, worth a retry", ExitCode.MACHINE),
+    ]:
+        if results:
+            suites = some(sorted({result.suite for result in results}), 8)
+            yield Finding(target.name, f"{count(len(results), 'test')} in {suites} {what}", code)
+
+
+def _limits(target: Target) -> Iterator[Finding]:
+    limits = {n: most for run in target.runs for n, most in run.info.measurement_limits.items()}
+    for name, limit in limits.items():
+        broken = []
+        measured = [result for result in target.results if name in result.measurements]
+        for result in measured:
+            got = result.measurements[name]
+            kept = got.value is not None and (
+                got.value >= limit if got.kind == "rate" else got.value <= limit
+            )
+            if not kept and result.outcome is not Outcome.KNOWN:
+                value = "no finite number" if got.value is None else f"{got.value:.4g} {got.unit}"
+                broken.append(f"{value.strip()} in {result.nodeid}")
+        if broken:
+            message = f"{name} broke the profile's limit of {limit:g}: {some(broken)}"
+            yield Finding(target.name, message)
+        elif not measured:
+            message = f"the profile limits {name}, which no test here measured"
+            yield Finding(target.name, message, ExitCode.OK)
+
+
+def _partial(target: Target, required: bool) -> Iterator[Finding]:
+    if left_out := completeness.unselected_suites(target):
+        message = f"not the whole tier: the profile also requires {', '.join(left_out)}"
+        yield Finding(target.name, message, ExitCode.REGRESSION if required else ExitCode.OK)
+
+
+def _notes(target: Target) -> Iterator[str]:
+    for run in target.runs:
+        if run.info.nothing_affected:
+            yield f"nothing was affected: {run.info.nothing_affected}"
+        yield from run.info.warnings
+    for run in target.replaced:
+        yield f"a retry replaced the unfinished run in {run.folder}"
+    for result in target.results:
+        if result.outcome is Outcome.PASSED and result.known_issue:
+            yield (
+                f"{result.nodeid} passed, though it is listed as known issue "
+                f"{result.known_issue} (remove the listing if that is fixed)"
+            )

@@ -1,0 +1,1 @@
+"""Chooses which tests a job runs: by shard, and by changed paths."""
