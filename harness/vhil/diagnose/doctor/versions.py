@@ -1,0 +1,77 @@
+"""Compares the installed versions with the table in versions.toml."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from vhil.devices.protocol import Check
+from vhil.packages import UNKNOWN_VERSION
+from vhil.results.records import Package
+from vhil.toml import read_toml
+
+TABLE = Path(__file__).with_name("versions.toml")
+
+
+def version_checks(packages: Mapping[str, Package], machine: Mapping[str, str]) -> list[Check]:
+    """One for each installed package that the table covers. `machine` is the plugin's versions."""
+    installed = {name: package.version for name, package in packages.items()} | dict(machine)
+    return [
+        _check(name, releases, installed)
+        for name, releases in read_toml(TABLE).items()
+        if name in packages
+    ]
+
+
+def _check(
+    name: str, releases: Mapping[str, Mapping[str, list[str]]], installed: Mapping[str, str]
+) -> Check:
+    title, subject = f"{name} versions", f"{name} {installed[name]}"
+    row = next((row for release, row in releases.items() if _fits(installed[name], release)), None)
+    if row is None:
+        advice = f"That need not be wrong. If tests fail, check what {subject} requires."
+        return Check(title, "unknown", f"{subject} is not in vhil's table", advice)
+
+    def have(names: list[str]) -> str:
+        return ", ".join(f"{other} {installed.get(other, 'not found')}" for other in names)
+
+    def want(names: list[str]) -> str:
+        return ", ".join(f"{other} {' or '.join(row[other])}" for other in names)
+
+    unread = [other for other in row if not _is_release(installed.get(other, UNKNOWN_VERSION))]
+    wrong = [
+        other
+        for other, known in row.items()
+        if other not in unread and not any(_fits(installed[other], each) for each in known)
+    ]
+    if wrong:
+        detail = f"mismatch: {subject} goes with {want(wrong)}, but this is {have(wrong)}"
+        return Check(title, "warn", detail, f"Install {want(wrong)}, unless this mix is the test.")
+    if unread:
+        detail = f"{subject} goes with {want(unread)}, which cannot be told from {have(unread)}"
+        return Check(title, "unknown", detail, f"If tests fail, try {want(unread)}.")
+    return Check(title, "ok", f"{subject} with {have(list(row))}")
+
+
+def _parsed(version: str) -> Version | None:
+    try:
+        return Version(version.partition("+")[0])
+    except InvalidVersion:
+        return None
+
+
+def _is_release(version: str) -> bool:
+    """A build from source is numbered after the nearest tag, if any, so it proves no mismatch."""
+    parsed = _parsed(version)
+    from_source = parsed is not None and parsed.is_devrelease and "+g" in version
+    return version != UNKNOWN_VERSION and not from_source
+
+
+def _fits(version: str, known: str) -> bool:
+    parsed = _parsed(version)
+    if parsed is None:
+        return version.lower() == known.lower()
+    if known.startswith(("<", ">")):
+        return SpecifierSet(known).contains(parsed, prereleases=True)
+    return parsed == _parsed(known)
