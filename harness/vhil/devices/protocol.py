@@ -98,6 +98,8 @@ class DevicePlugin(ABC):
     adaptations: Mapping[str, str] = {}
     """Changes that the stack needs here: `module:function` to why. Each is called at the start of
     every Python process, and patches through `vhil.process.hooks.after_import`."""
+    warm_environment: Mapping[str, str] = {}
+    """Variables for children of the warm parent only, to make them start sooner."""
     blocking_environment: Mapping[str, str] = {}
     """Makes launches synchronous, so that an error names its own operator."""
     blocking_needs_eager: bool = False

@@ -1,0 +1,49 @@
+"""The worker half of the `cpu` plugin."""
+
+import ctypes
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
+from vhil.devices.protocol import Device
+from vhil.devices.worker import DeviceWorker, Router, Routing
+
+
+class CpuWorker(DeviceWorker):
+    device_type = "cpu"
+    collective_backend = "gloo"
+
+    def confirm(self, leased: Sequence[Device]) -> None:
+        """Every process sees the one host, so there is nothing to mistake."""
+
+    def select(self, position: int) -> Any:
+        import torch
+
+        return torch.device("cpu")
+
+    def memory_in_use(self) -> int:
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        return psutil.Process().memory_info().rss
+
+    def training_overrides(self) -> list[str]:
+        return list(TRAINING_OVERRIDES)
+
+    def engine_router(self) -> Router:
+        return _select_experts
+
+
+def _select_experts(routing: Routing, logits: Any, bias: Any) -> tuple[Any, Any]:
+    """The CPU's MoE layer passes over vLLM's router objects, and calls this function."""
+    from vhil.stack.attach import hook
+    from vhil.stack.routers import routing_arguments
+
+    select_experts = hook("vllm.model_executor.layers.fused_moe.cpu_fused_moe:select_experts")
+    weights, ids = select_experts(
+        hidden_states=logits, router_logits=logits, **routing_arguments(routing, bias)
+    )
+    return weights, ids

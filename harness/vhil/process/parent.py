@@ -1,0 +1,67 @@
+"""The warm parent: imports the stack once, touches no device, and forks a keeper a child."""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+from vhil.process.keeper import keep
+from vhil.process.linux import die_with_parent
+from vhil.process.messages import Launch
+
+
+def main(descriptor: int) -> None:
+    die_with_parent()
+    requests = socket.socket(fileno=descriptor)
+    warm = True
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
+        if not descriptors:
+            return
+        channel, lifeline = descriptors[0], Connection(descriptors[1])
+        try:
+            launch: Launch = lifeline.recv()
+        except (EOFError, ConnectionError):
+            return
+        warm = warm and _preload(launch.preload)
+        sys.stdout.flush()
+        # Forking twice leaves the keeper to init, so that the parent has none to reap.
+        if (go_between := os.fork()) == 0:
+            try:
+                if os.fork() == 0:
+                    requests.close()
+                    keep(launch if warm else replace(launch, fresh=True), channel, lifeline)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        os.waitpid(go_between, 0)
+        os.close(channel)
+        lifeline.close()
+
+
+def _preload(modules: tuple[str, ...]) -> bool:
+    """A failed import leaves half a stack behind. Fresh children then meet the error themselves."""
+    gc.disable()
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except Exception:
+        traceback.print_exc()
+        return False
+    finally:
+        # Frozen objects are never scanned, so children go on sharing their pages.
+        gc.freeze()
+        gc.enable()
+    return True
+
+
+if __name__ == "__main__":
+    del sys.path[0]
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    main(int(sys.argv[1]))

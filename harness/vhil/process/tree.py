@@ -1,0 +1,93 @@
+"""A keeper's descendants, and the files that they would leave if killed."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from vhil.process.linux import describe_exit
+
+_SHARED_MEMORY = Path("/dev/shm")
+_MAPPED_SEGMENT = re.compile(rb" (/dev/shm/\S+)$", re.MULTILINE)
+_FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGKILL}
+# A parent that means to reap its dead worker has done so by then.
+_SURVEYS_UNREAPED = 2
+_TRACKER_GRACE_SECONDS = 1.0
+
+
+class Tree:
+    def __init__(self) -> None:
+        self._segments_before = set(_SHARED_MEMORY.glob("*"))
+        self._leftovers: dict[Path, int] = {}
+        self._unreaped: Counter[psutil.Process] = Counter()
+
+    def reap(self) -> dict[int, int]:
+        """Exit codes by pid, of the child and of orphans that were adopted."""
+        ended = {}
+        with contextlib.suppress(ChildProcessError):
+            while (status := os.waitpid(-1, os.WNOHANG))[0]:
+                ended[status[0]] = os.waitstatus_to_exitcode(status[1])
+        return ended
+
+    def survey(self) -> list[str]:
+        """Notes what the tree has open, and describes workers that crashed unnoticed."""
+        casualties = []
+        for process in _descendants():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    self._note_files(process)
+                elif (killer := _killing_signal(process)) in _FATAL:
+                    self._unreaped[process] += 1
+                    if self._unreaped[process] == _SURVEYS_UNREAPED:
+                        who = f"{process.name()} (pid {process.pid})"
+                        casualties.append(f"{who}, which {describe_exit(-killer)}")
+        return casualties
+
+    def end(self) -> None:
+        """Returns only when every descendant has gone, so that the lease is held until then."""
+        self.survey()
+        # Python's resource tracker unlinks shared memory once its clients are dead.
+        spare_trackers_until = time.monotonic() + _TRACKER_GRACE_SECONDS
+        while remaining := _descendants():
+            for process in remaining:
+                with contextlib.suppress(psutil.Error):
+                    if time.monotonic() > spare_trackers_until or not _is_tracker(process):
+                        process.kill()
+            time.sleep(0.01)
+            self.reap()
+        for path, inode in self._leftovers.items():
+            with contextlib.suppress(OSError):
+                if path.lstat().st_ino == inode:
+                    path.unlink()
+
+    def _note_files(self, process: psutil.Process) -> None:
+        mapped = _MAPPED_SEGMENT.findall(Path(f"/proc/{process.pid}/maps").read_bytes())
+        segments = {Path(os.fsdecode(path)) for path in mapped} - self._segments_before
+        list_sockets = getattr(process, "net_connections", None) or process.connections
+        # Only the end that bound a socket has its path as a local address.
+        bound = {str(socket.laddr) for socket in list_sockets("unix")}
+        for path in segments | {Path(address) for address in bound if address.startswith("/")}:
+            with contextlib.suppress(OSError):
+                if (status := path.lstat()).st_uid == os.getuid():
+                    self._leftovers[path] = status.st_ino
+
+
+def _descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def _killing_signal(zombie: psutil.Process) -> int:
+    wait_status = int(Path(f"/proc/{zombie.pid}/stat").read_bytes().split()[-1])
+    return os.WTERMSIG(wait_status)
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    try:
+        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
+    except psutil.ZombieProcess:
+        return False

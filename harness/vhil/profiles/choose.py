@@ -1,0 +1,56 @@
+"""Turns a target's name, or the lack of one, into a profile and its device plugin."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from vhil.devices.protocol import DevicePlugin
+from vhil.devices.registry import load_plugin, plugin_names
+from vhil.errors import UsageError
+from vhil.locations import TARGETS
+from vhil.profiles.loading import find_profile, load_profile
+from vhil.profiles.schema import Profile
+
+_DECLARED_BY_PROFILE = {"vllm", "verl", "hub"}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    argument: str
+    """What to pass to `--target` to get this one again, from any folder."""
+    profile: Profile
+    plugin: DevicePlugin
+    note: str = ""
+    """How it was chosen, if the user named none."""
+
+    @property
+    def dtype(self) -> str:
+        return self.profile.dtype
+
+    @cached_property
+    def capabilities(self) -> frozenset[str]:
+        offered = self.plugin.capabilities() | _DECLARED_BY_PROFILE
+        return frozenset(offered - set(self.profile.without))
+
+
+def resolve_target(name: str | None) -> Target:
+    note = ""
+    if name is None:
+        name, note = _choose()
+    path = find_profile(name)
+    profile = load_profile(path)
+    argument = path.stem if path.parent == TARGETS else str(path)
+    return Target(path.stem, argument, profile, load_plugin(profile.device), note)
+
+
+def _choose() -> tuple[str, str]:
+    plugins = {name: load_plugin(name) for name in plugin_names()}
+    found = [name for name, plugin in plugins.items() if plugin.accelerator and plugin.present()]
+    if not found:
+        return "cpu", "no --target was given and no accelerator was found, so the target is cpu"
+    if len(found) > 1 or not (TARGETS / f"{found[0]}.toml").exists():
+        raise UsageError(
+            f"this machine has {' and '.join(found)} devices. "
+            "Choose with --target, which takes a built-in target or a profile's path."
+        )
+    return found[0], f"no --target was given, so the target is the accelerator found: {found[0]}"

@@ -1,0 +1,123 @@
+"""What a target profile may hold."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from vhil.devices.protocol import CAPABILITIES
+from vhil.results.records import Package
+from vhil.spelling import suggest
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(gt=0)]
+
+
+def _capability(name: str) -> str:
+    if name not in CAPABILITIES:
+        raise ValueError(f"no capability is named {name!r}. {suggest(name, CAPABILITIES)}")
+    return name
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return text
+
+
+def _version_range(text: str) -> str:
+    SpecifierSet(text)
+    return text
+
+
+Capability = Annotated[str, AfterValidator(_capability)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, protected_namespaces=())
+
+
+class Requires(Section):
+    suites: list[str] = []
+    nightly_suites: list[str] = []
+    capabilities: list[Capability] = []
+    devices: Count = 1
+
+
+class Limits(Section):
+    start_seconds: Seconds = 600
+    call_seconds: Seconds = 300
+    lease_seconds: Seconds = 1800
+    log_mb: Count = 256
+    kv_cache_mb: Count = 256
+    capture_mb: Count = 2048
+
+
+class ModelSource(Section):
+    hub: Text | None = None
+    path: Text | None = None
+    layers: Count | None = None
+    """Keep only the config, cut to this many layers, and draw random weights."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "ModelSource":
+        if (self.hub is None) == (self.path is None):
+            raise ValueError("give either `hub` or `path`")
+        return self
+
+
+class Models(Section):
+    """A role that is left out is played by a tiny model."""
+
+    dense: ModelSource | None = None
+    tied: ModelSource | None = None
+    moe: ModelSource | None = None
+    shared_experts: ModelSource | None = None
+    ernie: ModelSource | None = None
+    ernie_biased: ModelSource | None = None
+    mla: ModelSource | None = None
+    sparse_attention: ModelSource | None = None
+    trained: ModelSource = ModelSource(hub="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+class KnownIssue(Section):
+    test: Text
+    """A test id, in which `*` stands for anything."""
+    link: Text
+    package: Text
+    versions: Annotated[Text, AfterValidator(_version_range)]
+    cause: Annotated[Text, AfterValidator(_pattern)]
+    note: str = ""
+
+    def applies(self, nodeid: str, packages: Mapping[str, Package]) -> bool:
+        package = packages.get(self.package.replace("-", "_"))
+        if not package or not re.fullmatch(re.escape(self.test).replace(r"\*", ".*"), nodeid):
+            return False
+        try:
+            return SpecifierSet(self.versions).contains(Version(package.version), prereleases=True)
+        except InvalidVersion:
+            return False
+
+    def explains(self, cause_line: str) -> bool:
+        return re.search(self.cause, cause_line) is not None
+
+
+class Profile(Section):
+    format_version: Literal[1] = 1
+    extends: Text | None = None
+    device: Text
+    dtype: Literal["float32", "bfloat16", "float16"]
+    without: list[Capability] = []
+    requires: Requires = Requires()
+    environment: dict[str, str] = {}
+    engine: dict[str, Any] = {}
+    limits: Limits = Limits()
+    measurement_limits: dict[str, float] = {}
+    models: Models = Models()
+    known: list[KnownIssue] = []
