@@ -20,7 +20,10 @@ ADAPTATIONS: dict[str, str] = {
 
 TRAINING_OVERRIDES: list[str] = [
     "trainer.device=cpu",
+    # Logical ones, for `CpuPlatform.ray_resource_name`.
+    "+ray_kwargs.ray_init.num_gpus=${trainer.n_gpus_per_node}",
     "actor_rollout_ref.rollout.enforce_eager=True",
+    "actor_rollout_ref.actor.fsdp_config.use_torch_compile=False",
 ]
 
 

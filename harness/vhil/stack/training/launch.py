@@ -1,0 +1,68 @@
+"""Runs `python -m verl.trainer.main_ppo`, and reads what it wrote."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from vhil.process.startup import HOOKS_VARIABLE
+from vhil.stack.training import checkpoints, events, isolation, task
+from vhil.stack.training.records import Plan, Rollout, Run, Step
+from vhil.stack.training.settings import Files, as_overrides, settings
+
+_HOOKS = (f"{isolation.__name__}:confine", f"{events.__name__}:watch_engine")
+
+
+def train(plan: Plan, context: Any) -> Run:
+    files = Files(Path.cwd())
+    metrics_file = context.log_dir / "verl-metrics.jsonl"
+    events_file = context.log_dir / "verl-events.jsonl"
+    task.write_prompts(files.prompts, plan.steps * plan.prompts_per_step)
+    chosen = settings(
+        plan,
+        files,
+        dtype=context.dtype,
+        ranks=len(context.devices),
+        can_sleep="sleep" in context.capabilities,
+    )
+    overrides = [*as_overrides(chosen), *context.worker.training_overrides()]
+    environment = {
+        **os.environ,
+        **isolation.environment(files.folder),
+        HOOKS_VARIABLE: " ".join([*os.environ.get(HOOKS_VARIABLE, "").split(), *_HOOKS]),
+        events.EVENTS_VARIABLE: str(events_file),
+        "VERL_FILE_LOGGER_PATH": str(metrics_file),
+        "HYDRA_FULL_ERROR": "1",
+        "RAY_DEDUP_LOGS": "0",
+        # verl's workers each need variables of their own, so none of Ray's idle ones would serve.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    subprocess.run(
+        [sys.executable, "-m", "verl.trainer.main_ppo", *overrides], env=environment, check=True
+    )
+    steps = [_read_step(plan, files, line["step"], line["data"]) for line in _lines(metrics_file)]
+    return Run(plan, context.dtype, steps, _lines(events_file))
+
+
+def _read_step(plan: Plan, files: Files, number: int, metrics: dict[str, Any]) -> Step:
+    rollouts = [
+        Rollout(line["input"], line["output"], line["score"])
+        for line in _lines(files.rollouts / f"{number}.jsonl")
+    ]
+    update = checkpoints.compare(
+        files.checkpoint(number - 1) if number > 1 else Path(plan.model),
+        files.checkpoint(number),
+        [rollout.prompt for rollout in rollouts],
+        plan.response_tokens,
+    )
+    return Step(number, metrics, rollouts, update)
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
