@@ -1,5 +1,6 @@
 """What `vhil doctor` says about an Ascend machine."""
 
+import os
 from collections.abc import Mapping
 
 from vhil.devices.ascend import ids, installation
@@ -93,6 +94,23 @@ def device_ipc(versions: Mapping[str, str]) -> Check:
             f"Mount {installation.ROOT / 'driver/version.info'} into this container.",
         )
     return Check(name, "ok", f"driver {driver} has device IPC")
+
+
+def verl_probe(table: Table) -> list[Check]:
+    """verl reads the driver's version from card 1, or one named in a variable, or else raises."""
+    cards = {chip.card for chip in table.chips}
+    first = os.environ.get("ASCEND_VISIBLE_DEVICES", "").partition(",")[0].strip()
+    tried = {1, int(first), int(first) // 2} if first.isdecimal() else {1}
+    if cards & tried:
+        return []
+    return [
+        Check(
+            "verl's driver probe",
+            "warn",
+            "verl asks npu-smi about NPU 1, which is not here, and fails before it sends weights",
+            f"If you test verl, set ASCEND_VISIBLE_DEVICES={','.join(map(str, sorted(cards)))}.",
+        )
+    ]
 
 
 def visibility(value: str, count: int) -> Check:

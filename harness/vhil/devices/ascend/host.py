@@ -74,7 +74,7 @@ class AscendPlugin(DevicePlugin):
     def capabilities(self) -> set[str]:
         table = self._smi.latest() or self._smi.read()
         capabilities = {"float16", "compile", "graphs", "expandable_segments"}
-        if any(map(_is_310, table.chips)):
+        if ids.is_310(table.chips[0].name):
             return capabilities
         capabilities |= {"bfloat16", "sleep", "deep_sleep", "expert_parallel"}
         capabilities |= {"mla", "sparse_attention"}
@@ -88,11 +88,13 @@ class AscendPlugin(DevicePlugin):
             **({"TASK_QUEUE_ENABLE": "1"} if os.environ.get("TASK_QUEUE_ENABLE") == "2" else {}),
             # 1 would move the error codes out of the exception, where triage reads them.
             "TORCH_NPU_COMPACT_ERROR_OUTPUT": "0",
+            # Before `weight_nz_mode`, this was what let vllm-ascend wake up and take new weights.
+            "VLLM_ASCEND_ENABLE_NZ": "0",
         }
 
     def environment(self, devices: Sequence[Device], log_dir: Path) -> dict[str, str]:
         environment = {
-            ids.VISIBLE: ",".join(map(str, sorted(device.index for device in devices))),
+            ids.VISIBLE: ids.visible_value(devices),
             "ASCEND_PROCESS_LOG_PATH": str(log_dir.absolute() / "ascend"),
             "HCCL_IF_IP": "127.0.0.1",
             "HCCL_SOCKET_IFNAME": "lo",
@@ -104,6 +106,8 @@ class AscendPlugin(DevicePlugin):
             environment["HCCL_IF_BASE_PORT"] = str(blocks[0])
             environment["HCCL_HOST_SOCKET_PORT_RANGE"] = ranges
             environment["HCCL_NPU_SOCKET_PORT_RANGE"] = ranges
+            table = self._smi.latest()
+            environment[ids.IDS_ARE_PHYSICAL] = "1" if table and _ids_are_physical(table) else "0"
         return environment
 
     def versions(self) -> dict[str, str]:
@@ -129,8 +133,9 @@ class AscendPlugin(DevicePlugin):
             findings.firmware({card: self._smi.board(card) for card in cards}),
             findings.toolkit(versions),
         ]
-        if not any(map(_is_310, table.chips)):
+        if not ids.is_310(table.chips[0].name):
             checks.append(findings.device_ipc(versions))
+        checks += findings.verl_probe(table)
         if (inherited := os.environ.get(ids.VISIBLE)) is not None and cards:
             checks.append(findings.visibility(inherited, len(table.chips)))
         if self._smi.hang:
@@ -139,13 +144,14 @@ class AscendPlugin(DevicePlugin):
         return checks
 
 
-def _is_310(chip: Chip) -> bool:
-    return chip.name.removeprefix("Ascend").strip().startswith("310")
+def _ids_are_physical(table: Table) -> bool:
+    nodes = {node.name for node in DEVICE_NODES.glob("davinci[0-9]*")}
+    return nodes == {f"davinci{chip.physical}" for chip in table.chips}
 
 
 def _idle_memory_mb(chip: Chip) -> int:
     """The driver's own share is up to 1.9 GB on a 310P, 4.2 GB on A2 and A3, 4.4 GB on a 950."""
-    return 3072 if _is_310(chip) else max(5120, (chip.memory_total_mb or 0) * 8 // 100)
+    return 3072 if ids.is_310(chip.name) else max(5120, (chip.memory_total_mb or 0) * 8 // 100)
 
 
 def _first_port(device: Device) -> int:

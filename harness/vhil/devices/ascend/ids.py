@@ -4,8 +4,15 @@ import re
 from collections.abc import Sequence
 
 from vhil.devices.ascend.smi import Chip, MappedChip
+from vhil.devices.protocol import Device
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+# Tells a worker that npu-smi's ids are the device nodes'. A PCIe card's id can be its slot's.
+IDS_ARE_PHYSICAL = "VHIL_ASCEND_IDS_ARE_PHYSICAL"
+
+
+def is_310(chip_name: str) -> bool:
+    return chip_name.removeprefix("Ascend").strip().startswith("310")
 
 
 def uid(chip: Chip) -> str:
@@ -29,6 +36,10 @@ def logical_ids(chips: Sequence[Chip], mapping: Sequence[MappedChip] | None) -> 
         ranked = sorted(chips, key=lambda c: (c.logical or c.physical or 0, c.card, c.chip))
         order = [(chip.card, chip.chip) for chip in ranked]
     return [order.index((chip.card, chip.chip)) for chip in chips]
+
+
+def visible_value(devices: Sequence[Device]) -> str:
+    return ",".join(map(str, sorted(device.index for device in devices)))
 
 
 def visible_ids(value: str, count: int) -> list[int]:

@@ -1,0 +1,75 @@
+"""Ascend NPUs, from inside a child."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vhil.devices.ascend import ids, routers
+from vhil.devices.protocol import Device
+from vhil.devices.worker import DeviceWorker, Router
+from vhil.errors import MachineFault
+from vhil.stack.attach import hook
+
+
+class AscendWorker(DeviceWorker):
+    device_type = "npu"
+    collective_backend = "hccl"
+    expandable_segments_environment: Mapping[str, str] = {
+        "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"
+    }
+
+    @property
+    def module(self) -> Any:
+        # Importing torch_npu is what gives torch the device type.
+        return hook("torch_npu:npu")
+
+    def confirm(self, leased: Sequence[Device]) -> None:
+        super().confirm(leased)
+        wanted, seen = ids.visible_value(leased), os.environ.get(ids.VISIBLE)
+        if seen != wanted:
+            raise MachineFault(
+                f"leased the logical ids {wanted}, but the worker has {ids.VISIBLE}={seen}. "
+                "Check that nothing, such as the profile's environment, sets that variable."
+            )
+        if os.environ.get(ids.IDS_ARE_PHYSICAL) != "1":
+            return
+        for device in leased:
+            physical = _physical_id(device.index)
+            if physical not in (None, ids.physical_id(device.uid)):
+                raise MachineFault(
+                    f"leased {device.uid}, but the driver says that logical id {device.index} is "
+                    f"/dev/davinci{physical}. Check that `npu-smi info -m` works here."
+                )
+
+    def graph_class(self) -> Any:
+        return self.module.NPUGraph
+
+    def engine_arguments(self) -> dict[str, Any]:
+        # vllm-ascend refuses to wake up or to take new weights while they are in NZ layout.
+        return {"additional_config": {"weight_nz_mode": 0}}
+
+    def training_overrides(self) -> list[str]:
+        return [
+            "trainer.device=npu",
+            "++actor_rollout_ref.rollout.engine_kwargs.vllm.additional_config.weight_nz_mode=0",
+            # Compiling the trainer's loss would need triton-ascend, which not every image has.
+            "actor_rollout_ref.actor.use_torch_compile=false",
+            "actor_rollout_ref.actor.fsdp_config.use_torch_compile=false",
+        ]
+
+    def engine_router(self) -> Router:
+        return routers.engine_router(self.module.get_device_name())
+
+    def vendor_routers(self) -> dict[str, Router]:
+        return routers.vendor_routers(self.module.get_device_name())
+
+
+def _physical_id(logical: int) -> int | None:
+    """As the driver has it. None if the driver will not say."""
+    physical = ctypes.c_uint32()
+    try:
+        translate = ctypes.CDLL("libascend_hal.so").drvDeviceGetPhyIdByIndex
+    except (OSError, AttributeError):
+        return None
+    return None if translate(logical, ctypes.pointer(physical)) else physical.value
