@@ -1,0 +1,136 @@
+"""Fills in a finding's kind, rank, operator, phase and advice."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from vhil.diagnose.triage.catalog import Catalog, Kind, Signature, holds
+from vhil.diagnose.triage.events import Event, Tier
+from vhil.diagnose.triage.lines import Level, Line
+from vhil.diagnose.triage.result import Triage
+from vhil.diagnose.triage.verdict import Finding
+
+# The message goes on in the next line.
+_UNFINISHED = re.compile(r"^[\w.]+:$|validation errors? for \S+$")
+_VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?")
+_REJECTIONS = {"ValueError", "AssertionError", "NotImplementedError", "ValidationError"}
+_HAS_OPERATOR = {"device-memory-fault", "operator-failure", "collective-timeout", "driver-mismatch"}
+_NO_CAUSE = (
+    "This line reports the failure but not its cause. Look in the log of the process that "
+    "died, or in output from before this log begins."
+)
+
+
+def describe(finding: Finding, others: Sequence[Finding]) -> Triage:
+    event, stated_by, catalog = finding.event, finding.stated_by, finding.scan.catalog
+    reference = catalog.reference
+    line, message = _statement(stated_by)
+    echoes = [echo for other in others for echo in other.scan.events if _same(echo, event)]
+    texts = [line.text, *(near.text for e in (event, *echoes[:8]) for near in _own_lines(e))]
+    phase = _phase(catalog, event, echoes)
+    signature = _signature(catalog, stated_by, message)
+    kind: Kind = signature.kind if signature else "python-error"
+    if kind == "python-error" and phase == "config" and event.exception in _REJECTIONS:
+        kind = "bad-config"
+    defaults = reference.kinds[kind]
+
+    asynchronous = bool(signature and signature.asynchronous) or (
+        kind != "device-oom"
+        and any(holds(text.lower(), p) for text in texts for p in reference.asynchronous)
+    )
+    advice = [(signature and signature.advice) or defaults.advice]
+    if stated_by.tier is Tier.WRAPPER and not (signature and signature.advice):
+        advice = [_NO_CAUSE]
+    if asynchronous:
+        advice.append(reference.asynchronous_advice)
+    hints = (hint.signature for hint in finding.scan.hints if hint.signature)
+    advice += dict.fromkeys(hint.advice for hint in hints if hint.kind == kind)
+
+    rank = _rank(catalog, finding, echoes)
+    ranks = {rank, *(_number(reference.ranks, [echo.line.text]) for echo in echoes)}
+    return Triage(
+        failed=True,
+        kind=kind,
+        line=line.text,
+        line_number=line.number,
+        rank=rank,
+        operator=_first(reference.operators, texts) if kind in _HAS_OPERATOR else None,
+        phase=phase,
+        blame=(signature and signature.blame) or defaults.blame,
+        advice=" ".join(advice),
+        asynchronous=asynchronous,
+        message=message,
+        file=finding.file,
+        ranks=tuple(sorted(rank for rank in ranks if rank is not None)),
+        context=_context(stated_by, line),
+    )
+
+
+def _statement(event: Event) -> tuple[Line, str]:
+    if _UNFINISHED.search(event.message):
+        following = [line for line in event.after[:2] if line.process == event.line.process]
+        # A field's name may come between a validation error and its reason.
+        for line in following:
+            if " " in line.body and line.level in (Level.NONE, event.line.level):
+                return line, f"{event.message} {line.body}"
+    return event.line, event.message
+
+
+def _signature(catalog: Catalog, event: Event, message: str) -> Signature | None:
+    signature = event.signature if message == event.message else catalog.signatures.match(message)
+    # A library may explain a plain error by raising its own from it.
+    raised = event.raised_next
+    if signature is None and raised and raised.signature and raised.tier is Tier.CAUSE:
+        explained = any("direct cause" in line.body for line in event.after[:10])
+        return raised.signature if explained else None
+    return signature
+
+
+def _same(one: Event, other: Event) -> bool:
+    first, second = (_VARYING.sub("", event.message[:200]) for event in (one, other))
+    return first == second
+
+
+def _own_lines(event: Event) -> Iterator[Line]:
+    yield event.line
+    for line in event.after:
+        if line.level is Level.INFO:
+            return
+        yield line
+
+
+def _phase(catalog: Catalog, event: Event, echoes: Sequence[Event]) -> str | None:
+    later = [
+        other for other in (event.raised_next, *echoes) if other and other.launch == event.launch
+    ]
+    for traced in (event, *later):
+        if phase := catalog.phases.match("\n".join(traced.frames) + "\n"):
+            return phase.name
+    return event.phase
+
+
+def _rank(catalog: Catalog, finding: Finding, echoes: Sequence[Event]) -> int | None:
+    event, patterns = finding.event, catalog.reference.ranks
+    own = [finding.stated_by.line.text, *(line.text for line in list(_own_lines(event))[:8])]
+    if (rank := _number(patterns, own)) is not None:
+        return rank
+    # A launcher's summary names the rank that failed first.
+    for other in finding.scan.events:
+        if other.message.startswith("Root Cause") and other.line.number >= event.line.number:
+            return _number(patterns, [line.body for line in other.after[:6]])
+    return _number(patterns, [echo.line.text for echo in echoes])
+
+
+def _number(patterns: Iterable[re.Pattern[str]], texts: Sequence[str]) -> int | None:
+    found = _first(patterns, texts)
+    return None if found is None else int(found)
+
+
+def _first(patterns: Iterable[re.Pattern[str]], texts: Sequence[str]) -> str | None:
+    matches = (pattern.search(text) for pattern in patterns for text in texts)
+    return next((match[1] for match in matches if match), None)
+
+
+def _context(event: Event, cause: Line) -> tuple[tuple[int, str], ...]:
+    before = [line for line in event.before if line.body.strip("^~")][-2:]
+    after = [line for line in event.after[:2] if line.number <= cause.number + 6]
+    return tuple((line.number, line.body) for line in (*before, event.line, *after))

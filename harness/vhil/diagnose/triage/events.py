@@ -1,0 +1,111 @@
+"""Recognises, in one line, a sign that something went wrong."""
+
+import re
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from vhil.diagnose.triage.catalog import Catalog, Signature
+from vhil.diagnose.triage.lines import Level, Line
+
+
+class Tier(IntEnum):
+    """How much a line says about the cause."""
+
+    WRAPPER = 0
+    COMPLAINT = 1
+    SYMPTOM = 2
+    CAUSE = 3
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    line: Line
+    message: str
+    tier: Tier
+    signature: Signature | None = None
+    exception: str | None = None
+    """The class, less its module."""
+    fatal: bool = False
+    uncaught: bool = False
+    """It ended the main program, or a test."""
+    excused: bool = False
+    """Handled, or a by-product of a shutdown that was asked for."""
+    life: float = 0
+    """How much healthy output came before it."""
+    launch: int = 0
+    phase: str | None = None
+    frames: list[str] = field(default_factory=list)
+    before: list[Line] = field(default_factory=list)
+    after: list[Line] = field(default_factory=list)
+    raised_next: "Event | None" = None
+    """The next exception of its chain."""
+
+
+_NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,9}"
+_ENDING = r"(?:Error|Exception|Interrupt|Exit|Timeout|Expired|Failed|Failure|NotFound|Unsupported)"
+_TAIL = r"(?:\([\w.]{1,80}\))?(?::(?!:)|$)"
+_NAMED = re.compile(rf"{_NAME}((?:[A-Z_]\w{{0,80}}){_ENDING}|Exception|StopIteration){_TAIL}")
+# After frames, any class will do, as will a module's own lower-case `error`.
+_AFTER_FRAMES = re.compile(rf"{_NAME}(_?[A-Z][a-z]\w{{1,80}}|(?<=\.)\w{{2,80}}){_TAIL}")
+_EMBEDDED = re.compile(r"(?:Error|Exception)(?:\(\w{1,80}\))?: ")
+_EMBEDDED_NAME = re.compile(r"(?:[a-z_]\w*\.)*([A-Z]\w+)$")
+_PYTEST = re.compile(r"E {3,}")
+# A native abort, a compiler, a command-line parser, or the shell.
+_NATIVE = re.compile(
+    r"what\(\): |(?:LLVM|fatal|FATAL) (?:ERROR|error)\b|[\w./-]{1,200}(?: [\w.-]{1,40}){0,3}: error: "
+    r"|thread '[^']{1,80}' panicked|\S{1,200}: line \d+: "
+)
+
+
+def recognise(line: Line, catalog: Catalog, in_traceback: bool = False) -> Event | None:
+    if event := _exception(line, in_traceback):
+        event.excused = line.level in (Level.INFO, Level.WARNING)
+        return _signed(event, catalog.signatures.match(event.message))
+    if line.level is Level.INFO:
+        return None
+
+    native = line.level is not Level.WARNING and _NATIVE.match(line.body)
+    embedded = line.level is not Level.WARNING and _EMBEDDED.search(line.body)
+    loud = native or embedded or line.level is Level.ERROR
+    if not loud and not catalog.alone.match(line.body):
+        return None
+    signature = catalog.signatures.match(line.body)
+    event = _signed(Event(line, line.body, Tier.COMPLAINT), signature)
+    if signature is None and native and ": line " not in native[0]:
+        event.tier = Tier.CAUSE
+    elif signature and not (signature.alone or native) and event.tier > Tier.WRAPPER:
+        event.tier = Tier.COMPLAINT
+    event.excused = line.level is Level.WARNING and not event.fatal
+    return event
+
+
+def _exception(line: Line, in_traceback: bool) -> Event | None:
+    reported = _PYTEST.match(line.body)
+    body = line.body[reported.end() :] if reported else line.body
+    if reported and body.startswith("assert "):
+        return Event(line, body, Tier.CAUSE, exception="AssertionError", uncaught=True)
+    found = _NAMED.match(body) if in_traceback or line.indent < 4 or line.level else None
+    if not found and in_traceback and line.indent < 2:
+        found = _AFTER_FRAMES.match(body)
+        # `self.weight` alone is a line of source that lost its indent.
+        if found and not found[0].endswith(":") and not found[1][0].isupper():
+            found = None
+    if found:
+        return Event(line, body, Tier.CAUSE, exception=found[1], uncaught=bool(reported))
+
+    glued = in_traceback and (line.indent < 2 or 'File "' in body) and _EMBEDDED.search(body)
+    if glued:
+        stop = glued.start() + len(glued[0].rstrip(": ").partition("(")[0])
+        if name := _EMBEDDED_NAME.search(body, max(0, stop - 120), stop):
+            return Event(line, body[name.start() :], Tier.CAUSE, exception=name[1])
+    return None
+
+
+_TIERS = {"cause": Tier.CAUSE, "symptom": Tier.SYMPTOM, "interruption": Tier.SYMPTOM}
+
+
+def _signed(event: Event, signature: Signature | None) -> Event:
+    if signature:
+        event.signature, event.fatal = signature, signature.fatal
+        event.tier = _TIERS.get(signature.role, Tier.WRAPPER)
+    return event
