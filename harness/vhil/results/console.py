@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from vhil.results import digest
 from vhil.results.folder import TargetRun
-from vhil.results.records import Outcome
 from vhil.results.text import clip, count, one_line
 from vhil.results.verdict import Verdict
 
@@ -18,7 +17,7 @@ def closing_text(runs: Sequence[TargetRun], verdict: Verdict, changes: Sequence[
     sections = [
         _table(verdict),
         _failures(verdict),
-        _listed("Known issues", list(_known_issues(verdict))),
+        _listed("Known issues", digest.known_issues(verdict.targets)),
         _listed("Selected by changed paths", list(reasons)),
         _listed("Since the baseline", changes),
         _listed("Notes", verdict.notes),
@@ -59,12 +58,6 @@ def _failures(verdict: Verdict) -> Iterator[str]:
             yield f"  and {count(len(group.tests) - _MOST_TESTS, 'more test')}"
     if len(groups) > _MOST_CAUSES:
         yield f"\nand {count(len(groups) - _MOST_CAUSES, 'more cause')}: see index.html"
-
-
-def _known_issues(verdict: Verdict) -> Iterator[str]:
-    for group in digest.by_cause(verdict.targets, (Outcome.KNOWN,)):
-        link = group.tests[0][1].known_issue or "listed"
-        yield f"{link} ({count(len(group.tests), 'test')}): {digest.cause_line(group.cause)}"
 
 
 def _verdict(verdict: Verdict) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from vhil.results.completeness import stack_of
 from vhil.results.merge import Target
 from vhil.results.records import Attempt, Cause, Outcome, Result
-from vhil.results.text import clip, one_line
+from vhil.results.text import clip, count, one_line
 
 WORST_FIRST = (
     Outcome.FAILED,
@@ -91,6 +91,27 @@ def by_cause(targets: list[Target], outcomes: tuple[Outcome, ...] = TROUBLE) -> 
                 group = groups.setdefault(key, CauseGroup(result.outcome, cause))
                 group.tests.append((target.name, result))
     return sorted(groups.values(), key=lambda g: (WORST_FIRST.index(g.outcome), -len(g.tests)))
+
+
+def earlier_attempts(result: Result) -> list[str]:
+    return [
+        f"attempt {number} was {attempt.outcome.value}"
+        + (f": {cause_line(attempt.cause)}" if attempt.cause else "")
+        for number, attempt in enumerate(result.earlier_attempts, start=1)
+    ]
+
+
+def known_issues(targets: list[Target]) -> list[str]:
+    return [
+        f"{count(len(group.tests), 'test')} failed as listed in "
+        f"{group.tests[0][1].known_issue or 'the profile'} ({cause_line(group.cause)})"
+        for group in by_cause(targets, (Outcome.KNOWN,))
+    ]
+
+
+def selection_reasons(targets: list[Target]) -> list[str]:
+    runs = (run for target in targets for run in target.runs)
+    return list(dict.fromkeys(reason for run in runs for reason in run.info.selection_reasons))
 
 
 def environment(target: Target) -> dict[str, str]:

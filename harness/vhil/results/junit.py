@@ -91,9 +91,7 @@ def _describe(
         output.append(f"Passed, though it is listed as known issue {result.known_issue}")
     if result.evidence:
         output.append(clip(f"evidence: {json.dumps(result.evidence, ensure_ascii=False)}", room))
-    for number, attempt in enumerate(result.earlier_attempts, start=1):
-        why = f": {digest.cause_line(attempt.cause)}" if attempt.cause else ""
-        output.append(f"attempt {number} was {attempt.outcome.value}{why}")
+    output += digest.earlier_attempts(result)
     attachments = []
     if result.outcome not in _QUIET:
         for log in logs.present(digest.telling_attempt(result), target_dir)[:1]:

@@ -34,3 +34,10 @@ def count(number: int, noun: str) -> str:
 def some(names: list[str], most: int = 3) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def quantity(value: float | None, unit: str = "") -> str:
+    if value is None:
+        return "not finite"
+    number = f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"
+    return f"{number} {unit}".strip()

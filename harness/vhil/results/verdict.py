@@ -8,7 +8,7 @@ from vhil.results import completeness
 from vhil.results.folder import TargetRun
 from vhil.results.merge import Target, cannot_attach, merge
 from vhil.results.records import Outcome, Result
-from vhil.results.text import count, some
+from vhil.results.text import count, quantity, some
 
 _SIGNALS = (ExitCode.TERMINATED, ExitCode.INTERRUPTED)
 _GRAVEST_FIRST = (*_SIGNALS, ExitCode.REGRESSION, ExitCode.USAGE, ExitCode.MACHINE)
@@ -133,8 +133,7 @@ def _limits(target: Target) -> Iterator[Finding]:
                 got.value >= limit if got.kind == "rate" else got.value <= limit
             )
             if not kept and result.outcome is not Outcome.KNOWN:
-                value = "no finite number" if got.value is None else f"{got.value:.4g} {got.unit}"
-                broken.append(f"{value.strip()} in {result.nodeid}")
+                broken.append(f"{quantity(got.value, got.unit)} in {result.nodeid}")
         if broken:
             message = f"{name} broke the profile's limit of {limit:g}: {some(broken)}"
             yield Finding(target.name, message)

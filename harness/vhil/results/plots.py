@@ -1,0 +1,115 @@
+"""The geometry of the page's plots; the template draws it as SVG."""
+
+import math
+from dataclasses import dataclass
+
+from vhil.results.baseline import Trend
+from vhil.results.records import ErrorCurve
+from vhil.results.text import count, quantity
+
+Point = tuple[float, float]
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56.0, 704.0, 12.0, 160.0
+_MOST_POINTS = 200
+_MOST_DECADES = 12
+
+
+@dataclass
+class CurvePlot:
+    within: list[Point]
+    over: list[Point]
+    not_finite: list[Point]
+    limit_path: str
+    x_ticks: list[tuple[float, int]]
+    y_ticks: list[tuple[float, str]]
+    caption: str
+
+
+@dataclass
+class TrendPlot:
+    past: list[Point]
+    now: Point | None
+    band: tuple[float, float] | None
+    """Its top and its height."""
+
+
+def curve_plot(curve: ErrorCurve) -> CurvePlot:
+    """On a log scale, since an error and its limit can be decades apart."""
+    size = len(curve.errors)
+    errors = [_finite(error) for error in curve.errors]
+    limits = [_finite(limit) for limit in curve.limits[:size]]
+    limits += [None] * (size - len(limits))
+    positive = [value for value in errors + limits if value and value > 0] or [1.0]
+    top = math.floor(math.log10(max(positive))) + 1
+    bottom = max(math.floor(math.log10(min(positive))), top - _MOST_DECADES)
+
+    def x(position: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * (position + 0.5) / max(size, 1), 1)
+
+    def y(exponent: float) -> float:
+        share = (max(exponent, bottom) - bottom) / (top - bottom)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * share, 1)
+
+    def height(value: float) -> float:
+        return y(math.log10(value)) if value > 0 else _BOTTOM
+
+    def badness(position: int) -> tuple[bool, float]:
+        error, limit = errors[position], limits[position]
+        if error is None:
+            return True, math.inf
+        return limit is not None and error > limit, error
+
+    plot = CurvePlot([], [], [], "", [], [], "")
+    # A long curve is thinned to each stretch's worst position, so that no breach is lost.
+    step = max(1, math.ceil(size / _MOST_POINTS))
+    joined = False
+    for start in range(0, size, step):
+        end = min(start + step, size)
+        worst = max(range(start, end), key=badness)
+        error, limit = errors[worst], limits[worst]
+        if error is None:
+            plot.not_finite.append((x(worst), _TOP))
+        else:
+            (plot.over if badness(worst)[0] else plot.within).append((x(worst), height(error)))
+        if limit is not None:
+            plot.limit_path += f"{'L' if joined else 'M'}{x(start - 0.5)} {height(limit)}"
+            plot.limit_path += f"H{x(end - 0.5)}"
+        joined = limit is not None
+
+    plot.x_ticks = [(x(tick), tick) for tick in range(0, size, max(1, math.ceil(size / 8)))]
+    decades = range(top, bottom - 1, -math.ceil((top - bottom) / 5))
+    plot.y_ticks = [(y(exponent), f"1e{exponent}") for exponent in decades]
+    bad = [position for position in range(size) if badness(position)[0]]
+    plot.caption = f"{len(bad):,} of {count(size, 'position')} broke the limit"
+    if bad:
+        plot.caption += f", first position {bad[0]}: {quantity(errors[bad[0]])}"
+        if limits[bad[0]] is not None:
+            plot.caption += f" against {quantity(limits[bad[0]])}"
+    return plot
+
+
+def trend_plot(trend: Trend) -> TrendPlot:
+    """In a box of 160 by 36, the oldest run first and this one last."""
+    now = _finite(trend.now.value)
+    past = trend.past[-30:]
+    values = [*past, *(trend.usual or ()), *([] if now is None else [now])] or [0.0]
+    low, span = min(values), max(values) - min(values)
+
+    def y(value: float) -> float:
+        return round(30 - 24 * (value - low) / span, 1) if span else 18.0
+
+    def x(index: int) -> float:
+        return round(6 + 148 * index / len(past), 1) if past else 154.0
+
+    band = None
+    if trend.usual:
+        band = y(trend.usual[1]), max(1.0, round(y(trend.usual[0]) - y(trend.usual[1]), 1))
+    return TrendPlot(
+        [(x(index), y(value)) for index, value in enumerate(past)],
+        None if now is None else (x(len(past)), y(now)),
+        band,
+    )
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -1,0 +1,111 @@
+"""`summary.md`: short enough for a pull-request comment."""
+
+import html
+import re
+from collections.abc import Iterator, Sequence
+
+from vhil.errors import ExitCode
+from vhil.results import digest
+from vhil.results.records import Outcome
+from vhil.results.text import clip, count, one_line
+from vhil.results.verdict import Verdict
+
+# A GitHub comment holds 65,536 characters.
+_MOST_CHARACTERS = 60_000
+_MOST_CAUSES = 10
+_MOST_TESTS = 3
+_MOST_ITEMS = 20
+_MARKS = {ExitCode.OK: "✅", ExitCode.REGRESSION: "❌"}
+# No Markdown reader makes markup, a link or a mention out of such a word.
+_PLAIN_WORD = re.compile(r"\(?(?!www\.)[^\W_]+(?:[-.,'_/][^\W_]+)*\)?[.,:;]?", re.IGNORECASE)
+
+
+def summary_markdown(verdict: Verdict, changes: Sequence[str]) -> str:
+    tests = digest.tally(digest.totals(verdict.targets)) or "no tests"
+    blocks = [
+        f"## {_MARKS.get(verdict.exit_code, '⚠️')} vhil: {verdict.headline}",
+        f"Exit code {verdict.exit_code:d}; {tests}.",
+        _bullets(verdict.reasons),
+        _grid(verdict),
+        *_failures(verdict),
+        _section("Since the baseline", changes),
+        _section("Known issues", digest.known_issues(verdict.targets)),
+        _section("Selected by changed paths", digest.selection_reasons(verdict.targets)),
+        _section("Notes", verdict.notes),
+        _section("Tested", list(_tested(verdict))),
+    ]
+    kept, room = [], _MOST_CHARACTERS
+    for block in filter(None, blocks):
+        room -= len(block) + 2
+        if room < 0:
+            kept.append("The rest is in `index.html`.")
+            break
+        kept.append(block)
+    return "\n\n".join(kept) + "\n"
+
+
+def _grid(verdict: Verdict) -> str:
+    grid = digest.grid(verdict.targets)
+    if not grid:
+        return ""
+    rows = [["Suite", *(_words(target.name) for target in verdict.targets)]]
+    rows.append(["---"] * len(rows[0]))
+    for suite, cells in grid.items():
+        rows.append([_words(suite)])
+        for cell in cells.values():
+            tally = digest.tally(cell) or "none"
+            rows[-1].append(f"**{tally}**" if any(cell[o] for o in digest.TROUBLE) else tally)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _failures(verdict: Verdict) -> Iterator[str]:
+    groups = digest.by_cause(verdict.targets)
+    if groups:
+        yield "### Failures by cause"
+    for group in groups[:_MOST_CAUSES]:
+        lines = [
+            f"**{len(group.tests):,} {group.outcome.value}:** "
+            f"{_code(digest.cause_line(group.cause))} ({_words(digest.cause_facts(group.cause))})"
+        ]
+        if group.cause.advice:
+            lines.append(f"\nAdvice: {_words(group.cause.advice)}")
+        lines.append("")
+        for target, result in group.tests[:_MOST_TESTS]:
+            lines.append(f"- {_code(clip(result.nodeid, 500))} on {_words(target)}")
+            if result.rerun and result.outcome is not Outcome.NOT_RUN:
+                lines.append(f"  - Rerun: {_code(result.rerun)}")
+        if len(group.tests) > _MOST_TESTS:
+            lines.append(f"- and {len(group.tests) - _MOST_TESTS:,} more")
+        yield "\n".join(lines)
+    if len(groups) > _MOST_CAUSES:
+        yield f"`index.html` has {count(len(groups) - _MOST_CAUSES, 'more cause')}."
+
+
+def _tested(verdict: Verdict) -> Iterator[str]:
+    for target in verdict.targets:
+        if facts := digest.environment(target):
+            yield f"{target.name}: {', '.join(f'{name} {value}' for name, value in facts.items())}"
+
+
+def _section(title: str, items: Sequence[str]) -> str:
+    return f"### {title}\n\n{_bullets(items)}" if items else ""
+
+
+def _bullets(items: Sequence[str]) -> str:
+    lines = [f"- {_words(clip(item, 1000))}" for item in items[:_MOST_ITEMS]]
+    if len(items) > _MOST_ITEMS:
+        lines.append(f"- and {len(items) - _MOST_ITEMS:,} more")
+    return "\n".join(lines)
+
+
+def _words(text: str) -> str:
+    return " ".join(w if _PLAIN_WORD.fullmatch(w) else _code(w) for w in one_line(text).split())
+
+
+def _code(text: str) -> str:
+    text = one_line(text)
+    if text and not re.search(r"[`<|]|\]\(", text):
+        return f"`{text}`"
+    # What could end a code span or a table's cell is spelled as entities, with all other markup.
+    spelled = re.sub(r"[\\`*_\[\]|~$@:!]", lambda found: f"&#{ord(found[0])};", html.escape(text))
+    return f"<code>{spelled}</code>"
