@@ -1,7 +1,6 @@
 """The warm parent: imports the stack once, touches no device, and forks a keeper a child."""
 
 import gc
-import importlib
 import os
 import signal
 import socket
@@ -13,6 +12,7 @@ from multiprocessing.connection import Connection
 from vhil.process.keeper import keep
 from vhil.process.linux import die_with_parent
 from vhil.process.messages import Launch
+from vhil.stack.attach import import_if_present
 
 
 def main(descriptor: int) -> None:
@@ -50,7 +50,7 @@ def _preload(modules: tuple[str, ...]) -> bool:
     gc.disable()
     try:
         for module in modules:
-            importlib.import_module(module)
+            import_if_present(module)
     except Exception:
         traceback.print_exc()
         return False

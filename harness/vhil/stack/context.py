@@ -47,3 +47,12 @@ def confirm_devices() -> None:
     context = current()
     if context.devices:
         context.worker.confirm(context.devices)
+
+
+def touch_devices() -> None:
+    """Fails unless each leased device, and no other, can be used from this process."""
+    import torch
+
+    confirm_devices()
+    for position in range(len(current().devices)):
+        torch.ones(8, device=current().worker.select(position)).sum().item()

@@ -1,0 +1,45 @@
+"""The variables that every child starts from."""
+
+import os
+
+from vhil.locations import cache_dir
+from vhil.profiles.choose import Target
+
+_PRIVATE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "MASTER_ADDR": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+# These caches are keyed by less than the stack's whole source, so they could hide a change in it.
+_NO_GRAPH_CACHES = {
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+    "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+}
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# Inherited from a surrounding job, these would join a child to it.
+_NOT_INHERITED = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "RAY_ADDRESS", "VLLM_PORT"}
+_NOT_INHERITED_PREFIXES = ("PYTEST_", "VERL_RAY_JOB_ID", "VERL_REPLICA_RANK")
+
+
+def base_environment(target: Target) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
+    }
+    return {
+        # Built kernels are keyed by their generated code, so they are safe to keep.
+        "TORCHINDUCTOR_CACHE_DIR": str(cache_dir() / "kernels"),
+        "VLLM_CACHE_ROOT": str(cache_dir() / "vllm"),
+        **inherited,
+        **_PRIVATE,
+        **_NO_GRAPH_CACHES,
+        **_QUIET,
+        **target.plugin.import_environment(),
+        **target.profile.environment,
+    }

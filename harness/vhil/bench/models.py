@@ -1,0 +1,101 @@
+"""The models that tests ask for by role, made once and cached."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from vhil.bench.bench import Bench
+from vhil.errors import UsageError
+from vhil.locations import PACKAGE, cache_dir
+from vhil.profiles.schema import Models as Roles
+from vhil.profiles.schema import ModelSource
+from vhil.spelling import suggest
+
+_MAKERS = ("tiny_models.py", "tiny_tokenizer.py", "user_models.py")
+_USER_MODELS = "vhil.stack.user_models"
+
+
+@dataclass(frozen=True)
+class Model:
+    role: str
+    path: Path
+
+
+class Models:
+    """Two seeds of one role have the same architecture, and no tensor in common."""
+
+    def __init__(self, bench: Bench, run_seed: int) -> None:
+        self._bench = bench
+        self._run_seed = run_seed
+
+    def dense(self, seed: int = 0) -> Model:
+        return self.get("dense", seed)
+
+    def moe(self, seed: int = 0) -> Model:
+        return self.get("moe", seed)
+
+    def get(self, role: str, seed: int = 0) -> Model:
+        if role not in Roles.model_fields:
+            raise UsageError(f"no model has the role {role!r}. {suggest(role, Roles.model_fields)}")
+        source: ModelSource | None = getattr(self._bench.target.profile.models, role)
+        drawn, dtype = 1000 * self._run_seed + seed, self._bench.target.dtype
+        if source is None:
+            path = self._made(role, "vhil.stack.tiny_models:make_tiny_model", role, drawn, dtype)
+        elif source.layers:
+            original = self._fetch(source)
+            path = self._made(role, f"{_USER_MODELS}:cut", original, source.layers, drawn, dtype)
+        elif seed:
+            path = self._made(role, f"{_USER_MODELS}:perturb", self._fetch(source), drawn)
+        else:
+            path = self._fetch(source)
+        return Model(role, path)
+
+    def _fetch(self, source: ModelSource) -> Path:
+        if source.path is None:
+            download = f"{_USER_MODELS}:download"
+            return Path(self._bench.run_on_host(download, source.hub, not source.layers))
+        folder = Path(source.path)
+        for needed in ["config.json"] if source.layers else ["config.json", "*.safetensors"]:
+            if not any(folder.glob(needed)):
+                raise UsageError(f"the model folder {folder} has no {needed}. Check the profile.")
+        return folder
+
+    def _made(self, role: str, maker: str, *args: Any) -> Path:
+        recipe = repr((maker, [_identity(arg) for arg in args], _makers_fingerprint()))
+        folder = cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+        if not folder.exists():
+            _fill_once(folder, lambda draft: self._bench.run_on_host(maker, *args, draft))
+        return folder
+
+
+def _fill_once(folder: Path, fill: Callable[[Path], object]) -> None:
+    """The folder appears whole or not at all, whoever else is making it or was killed doing so."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                draft = folder.with_suffix(".draft")
+                shutil.rmtree(draft, ignore_errors=True)
+                fill(draft)
+                draft.rename(folder)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise UsageError(f"cannot write the model cache: {error}. Set VHIL_CACHE_DIR.") from None
+
+
+def _identity(argument: Any) -> object:
+    if not isinstance(argument, Path):
+        return argument
+    return [(str(file), file.stat().st_mtime_ns) for file in sorted(argument.iterdir())]
+
+
+@cache
+def _makers_fingerprint() -> str:
+    source = b"".join((PACKAGE / "stack" / name).read_bytes() for name in _MAKERS)
+    return f"{hashlib.sha256(source).hexdigest()} {version('transformers')}"

@@ -1,0 +1,48 @@
+"""What an engine produced, and what the reference expects of the same tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Prompt = Sequence[int]
+
+# Ordinary tokens in the tiny vocabulary and in any real one.
+_PROMPT_TOKENS = range(16, 496)
+
+
+def prompts(count: int, length: int = 24, seed: int = 0) -> list[list[int]]:
+    """Different prompts of token ids, each a little longer than the last."""
+    generator = np.random.default_rng([seed, length])
+    return [
+        [int(token) for token in generator.choice(_PROMPT_TOKENS, length + index)]
+        for index in range(count)
+    ]
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt: list[int]
+    tokens: list[int]
+    top_ids: NDArray[np.int64]
+    """[position, rank]: the likeliest tokens, with the sampled one first."""
+    logprobs: NDArray[np.float64]
+    """Those of `top_ids`."""
+    asked: int
+    """How many tokens there should be."""
+    greedy: bool = True
+    cached_tokens: int = 0
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class Expectation:
+    logprobs: NDArray[np.float64]
+    """The reference's, for the generation's `top_ids`."""
+    best: NDArray[np.float64]
+    """By position, the reference's highest log-probability."""
+    rounding: NDArray[np.float64]
+    """As `logprobs`: how far the target's dtype moves the reference, with its routing held."""
+    tie_shift: NDArray[np.float64]
+    """By position, how far the reference moves if each router near-tie goes the other way."""

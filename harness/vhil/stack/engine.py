@@ -1,0 +1,141 @@
+"""A live vLLM engine, hosted in a child."""
+
+import asyncio
+import dataclasses
+import itertools
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vhil.checks.generation import Generation
+from vhil.stack.attach import hook, missing
+from vhil.stack.context import confirm_devices, current
+from vhil.stack.engine_spec import EngineSpec
+from vhil.stack.shortcuts import take_shortcuts
+
+_TOP_LOGPROBS = 20
+
+
+class LiveEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        confirm_devices()
+        if not spec.stock:
+            take_shortcuts(eager=spec.mode == "eager")
+        if spec.verl:
+            # verl names its sockets by job, and this folder's name is the child's alone.
+            os.environ["VERL_RAY_JOB_ID"] = Path.cwd().name
+        self._spec = spec
+        self._request_ids = itertools.count()
+        # Built before the loop's thread exists, since vLLM may fork here.
+        self._llm = _start(spec)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def generate(
+        self, requests: Sequence[tuple[list[int], int, int | None]], together: bool
+    ) -> list[Generation]:
+        """Each request is (prompt, tokens, rank). `together` puts them in the same first step."""
+
+        async def generate_all() -> list[Generation]:
+            if together:
+                await self._llm.pause_generation(mode="keep", clear_cache=False)
+            tasks = [asyncio.ensure_future(self._generate(*request)) for request in requests]
+            if together:
+                while self._unfinished() < len(tasks) and not any(t.done() for t in tasks):
+                    await asyncio.sleep(0.002)
+                await self._llm.resume_generation()
+            return list(await asyncio.gather(*tasks))
+
+        generations: list[Generation] = self._run(generate_all)
+        return generations
+
+    def on_ranks(self, function: str, *args: Any) -> list[Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "call").write_bytes(pickle.dumps((function, args)))
+            self._run(self._llm.collective_rpc, "vhil_call", args=(folder,))
+            replies = [pickle.loads(path.read_bytes()) for path in Path(folder).glob("reply-*")]
+        if len(replies) != self._spec.ranks:
+            raise RuntimeError(f"{len(replies)} of {self._spec.ranks} ranks answered a call to all")
+        return [result for _, result in sorted(replies, key=lambda reply: reply[0])]
+
+    def control(self, method: str, **kwargs: Any) -> Any:
+        return self._run(getattr(self._llm, method), **kwargs)
+
+    def sleep_during(self, request: tuple[list[int], int, int | None], level: int) -> Generation:
+        """Returns what the request had produced when sleep cut it short."""
+
+        async def interrupt() -> Generation:
+            running = asyncio.Event()
+            task = asyncio.ensure_future(self._generate(*request, running))
+            await running.wait()
+            await self._llm.sleep(level=level)
+            return await task
+
+        generation: Generation = self._run(interrupt)
+        return generation
+
+    def serve_trainer(self) -> None:
+        from vhil.stack.verl_server import serve_trainer
+
+        serve_trainer(self._llm, self._run)
+
+    def _run(self, function: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
+        async def call() -> Any:
+            return await function(*args, **kwargs)
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
+
+    def _unfinished(self) -> int:
+        return int(self._llm.output_processor.get_num_unfinished_requests())
+
+    async def _generate(
+        self, prompt: list[int], tokens: int, rank: int | None, running: asyncio.Event | None = None
+    ) -> Generation:
+        sampling = hook("vllm:SamplingParams")(
+            temperature=0,
+            max_tokens=tokens,
+            ignore_eos=True,
+            logprobs=_TOP_LOGPROBS,
+            detokenize=False,
+        )
+        request_id = str(next(self._request_ids))
+        async for output in self._llm.generate(
+            {"prompt_token_ids": prompt}, sampling, request_id, data_parallel_rank=rank
+        ):
+            last = output
+            if running:
+                running.set()
+        completion = last.outputs[0]
+        rows = [
+            sorted(row.items(), key=lambda item: item[0] != token)[:_TOP_LOGPROBS]
+            for token, row in zip(completion.token_ids, completion.logprobs or [], strict=False)
+        ]
+        return Generation(
+            prompt=prompt,
+            tokens=list(completion.token_ids),
+            top_ids=np.array([[token for token, _ in row] for row in rows], dtype=np.int64),
+            logprobs=np.array([[entry.logprob for _, entry in row] for row in rows]),
+            asked=min(tokens, self._llm.model_config.max_model_len - len(prompt)),
+            cached_tokens=last.num_cached_tokens or 0,
+            rank=rank,
+        )
+
+
+def _start(spec: EngineSpec) -> Any:
+    extension = "verl_server.VerlExtension" if spec.verl else "extension.Extension"
+    arguments = {
+        "worker_extension_cls": f"vhil.stack.{extension}",
+        "disable_log_stats": True,
+        **current().worker.engine_arguments(),
+        **spec.arguments(),
+    }
+    engine_args = hook("vllm.engine.arg_utils:AsyncEngineArgs")
+    if unknown := arguments.keys() - {field.name for field in dataclasses.fields(engine_args)}:
+        raise missing(f"engine argument {', '.join(sorted(unknown))}")
+    return hook("vllm.v1.engine.async_llm:AsyncLLM").from_engine_args(engine_args(**arguments))

@@ -1,0 +1,75 @@
+"""The engine that a test asks for. Both sides read this, so it imports no part of the stack."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Mode = Literal["eager", "compile", "piecewise", "full"]
+
+CAPTURE_SIZES = (1, 2, 4, 8)
+MAX_LENGTH = 640
+_GRAPH_MODES = {"compile": "NONE", "piecewise": "PIECEWISE", "full": "FULL_DECODE_ONLY"}
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: str
+    dtype: str
+    kv_cache_mb: int
+    tensor_parallel: int = 1
+    data_parallel: int = 1
+    mode: Mode = "eager"
+    verl: bool = False
+    """Its workers have verl's extension, and can take weights from a trainer."""
+    stock: bool = False
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.data_parallel
+
+    def arguments(self) -> dict[str, Any]:
+        """For vLLM's `EngineArgs`, or as flags for `vllm serve`."""
+        arguments: dict[str, Any] = {
+            "model": self.model,
+            "dtype": self.dtype,
+            "tensor_parallel_size": self.tensor_parallel,
+            "data_parallel_size": self.data_parallel,
+            "max_model_len": MAX_LENGTH,
+            "max_num_batched_tokens": MAX_LENGTH,
+            "max_num_seqs": 2 * max(CAPTURE_SIZES),
+            "kv_cache_memory_bytes": self.kv_cache_mb << 20,
+            # The cache has its own size; this is only how much of a card must be free at start.
+            "gpu_memory_utilization": 0.2,
+            "enable_prefix_caching": True,
+            "enforce_eager": self.mode == "eager",
+        }
+        if self.mode != "eager":
+            arguments["compilation_config"] = {"cudagraph_mode": _GRAPH_MODES[self.mode]}
+        if self.mode in ("piecewise", "full"):
+            arguments["compilation_config"]["cudagraph_capture_sizes"] = list(CAPTURE_SIZES)
+        return arguments | self.overrides
+
+
+@dataclass
+class Activity:
+    """What one rank has done since it was last asked to forget."""
+
+    steps: int = 0
+    batch_sizes: set[int] = field(default_factory=set)
+    """Tokens a step."""
+    dummy_batches: int = 0
+    replays: int = 0
+    dummy_replays: int = 0
+    eager_layers: int = 0
+    """Decoder layers run by the interpreter. None are, once the model is compiled."""
+
+
+@dataclass(frozen=True)
+class Startup:
+    """What one rank did as it started."""
+
+    pid: int
+    graphs_traced: int
+    graph_mode: str
+    """As vLLM settled it, which may be lower than was asked for."""
+    capture_bytes: int

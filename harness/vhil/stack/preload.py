@@ -1,0 +1,19 @@
+"""What the warm parent imports for each kind of child. A name that a release lacks is passed by."""
+
+TORCH = ("torch",)
+TRANSFORMERS = (
+    "vhil.stack.reference",
+    "vhil.stack.tiny_models",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+)
+ENGINE = (
+    "vllm.engine.arg_utils",
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.worker.gpu_worker",
+    "vllm.model_executor.models.registry",
+    "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.models.qwen3_moe",
+    "vhil.stack.engine",
+    "vhil.stack.extension",
+)
+VERL = (*ENGINE, "vhil.stack.verl_server", "vhil.stack.trainer")
