@@ -26,7 +26,7 @@ def analyse(
     finished = False
     for file, blocks in logs:
         scan = Scan(catalog).read(skim(blocks, catalog))
-        finished |= scan.finished
+        finished |= scan.progress.finished_at > 0
         if finding := find_cause(scan, file):
             findings.append(finding)
         if len(findings) > _MOST_FINDINGS:

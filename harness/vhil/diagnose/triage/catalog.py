@@ -18,7 +18,10 @@ Kind = Literal[
     "shm-or-disk-full", "model-unavailable", "bad-config", "python-error", "killed",
 ]  # fmt: skip
 Role = Literal["cause", "symptom", "wrapper", "interruption", "hint", "noise"]
-Meaning = Literal["launch", "milestone", "work", "serving", "batch-done", "stop", "finish", "tick"]
+Meaning = Literal[
+    "launch", "milestone", "work", "serving", "answered", "refused", "batch-done", "stop", "finish",
+    "tick",
+]  # fmt: skip
 _DATA = Path(__file__).parent / "data"
 
 
@@ -48,6 +51,8 @@ class Signature(_Phrased):
     fatal: bool = False
     vague: bool = False
     """The lines around it may say more."""
+    doubtful: bool = False
+    """Runs that end well print it too, so it counts only beside other signs of failure."""
     asynchronous: bool = False
     blame: Blame | None = None
     advice: str = ""
@@ -135,6 +140,9 @@ class Catalog:
         self.alone = Matcher(entry for entry in self.signatures.entries if entry.alone)
         self.marks = Matcher(entry for file in files for entry in file.mark)
         self.phases = Matcher(entry for file in files for entry in file.phase)
+
+    def is_severe(self, signature: Signature | None) -> bool:
+        return signature is not None and self.reference.kinds[signature.kind].severe
 
 
 def load_catalog(own_files: Sequence[Path] = ()) -> Catalog:

@@ -7,10 +7,8 @@ from vhil.diagnose.triage.catalog import Catalog, Kind, Signature, holds
 from vhil.diagnose.triage.events import Event, Tier
 from vhil.diagnose.triage.lines import Level, Line
 from vhil.diagnose.triage.result import Triage
-from vhil.diagnose.triage.verdict import Finding
+from vhil.diagnose.triage.verdict import Finding, neighbours
 
-# The message goes on in the next line.
-_UNFINISHED = re.compile(r"^[\w.]+:$|validation errors? for \S+$")
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?")
 _REJECTIONS = {"ValueError", "AssertionError", "NotImplementedError", "ValidationError"}
 _HAS_OPERATOR = {"device-memory-fault", "operator-failure", "collective-timeout", "driver-mismatch"}
@@ -23,11 +21,12 @@ _NO_CAUSE = (
 def describe(finding: Finding, others: Sequence[Finding]) -> Triage:
     event, stated_by, catalog = finding.event, finding.stated_by, finding.scan.catalog
     reference = catalog.reference
-    line, message = _statement(stated_by)
+    line = stated_by.line
     echoes = [echo for other in others for echo in other.scan.events if _same(echo, event)]
-    texts = [line.text, *(near.text for e in (event, *echoes[:8]) for near in _own_lines(e))]
-    phase = _phase(catalog, event, echoes)
-    signature = _signature(catalog, stated_by, message)
+    related = [stated_by, event, *echoes[:8], *_same_failure(finding)]
+    texts = [own.text for other in related for own in _own_lines(other)]
+    phase = _phase(finding, echoes)
+    signature = _signature(stated_by)
     kind: Kind = signature.kind if signature else "python-error"
     if kind == "python-error" and phase == "config" and event.exception in _REJECTIONS:
         kind = "bad-config"
@@ -58,36 +57,34 @@ def describe(finding: Finding, others: Sequence[Finding]) -> Triage:
         blame=(signature and signature.blame) or defaults.blame,
         advice=" ".join(advice),
         asynchronous=asynchronous,
-        message=message,
+        message=stated_by.message,
         file=finding.file,
         ranks=tuple(sorted(rank for rank in ranks if rank is not None)),
-        context=_context(stated_by, line),
+        context=_context(stated_by),
     )
 
 
-def _statement(event: Event) -> tuple[Line, str]:
-    if _UNFINISHED.search(event.message):
-        following = [line for line in event.after[:2] if line.process == event.line.process]
-        # A field's name may come between a validation error and its reason.
-        for line in following:
-            if " " in line.body and line.level in (Level.NONE, event.line.level):
-                return line, f"{event.message} {line.body}"
-    return event.line, event.message
-
-
-def _signature(catalog: Catalog, event: Event, message: str) -> Signature | None:
-    signature = event.signature if message == event.message else catalog.signatures.match(message)
+def _signature(event: Event) -> Signature | None:
     # A library may explain a plain error by raising its own from it.
     raised = event.raised_next
-    if signature is None and raised and raised.signature and raised.tier is Tier.CAUSE:
+    if event.signature is None and raised and raised.tier is Tier.CAUSE:
         explained = any("direct cause" in line.body for line in event.after[:10])
         return raised.signature if explained else None
-    return signature
+    return event.signature
 
 
 def _same(one: Event, other: Event) -> bool:
     first, second = (_VARYING.sub("", event.message[:200]) for event in (one, other))
     return first == second
+
+
+def _same_failure(finding: Finding) -> Iterator[Event]:
+    """A device's fault comes in several reports, each with a part of the story."""
+    catalog = finding.scan.catalog
+    if catalog.is_severe(finding.stated_by.signature):
+        for other in neighbours(finding.scan, finding.event):
+            if catalog.is_severe(other.signature) and not (other.handled and other.frames):
+                yield other
 
 
 def _own_lines(event: Event) -> Iterator[Line]:
@@ -98,13 +95,15 @@ def _own_lines(event: Event) -> Iterator[Line]:
         yield line
 
 
-def _phase(catalog: Catalog, event: Event, echoes: Sequence[Event]) -> str | None:
-    later = [
-        other for other in (event.raised_next, *echoes) if other and other.launch == event.launch
-    ]
-    for traced in (event, *later):
-        if phase := catalog.phases.match("\n".join(traced.frames) + "\n"):
-            return phase.name
+def _phase(finding: Finding, echoes: Sequence[Event]) -> str | None:
+    """A native error has no frames, so those of the exceptions that it led to stand in."""
+    event = finding.event
+    later = [e for e in neighbours(finding.scan, event) if e.line.number > event.line.number]
+    for traced in (event, *echoes, *later):
+        if traced.launch == event.launch and (traced is event or not traced.handled):
+            phase = finding.scan.catalog.phases.match("\n".join(traced.frames) + "\n")
+            if phase:
+                return phase.name
     return event.phase
 
 
@@ -117,7 +116,7 @@ def _rank(catalog: Catalog, finding: Finding, echoes: Sequence[Event]) -> int | 
     for other in finding.scan.events:
         if other.message.startswith("Root Cause") and other.line.number >= event.line.number:
             return _number(patterns, [line.body for line in other.after[:6]])
-    return _number(patterns, [echo.line.text for echo in echoes])
+    return _number(patterns, [other.line.text for other in (*echoes, *_same_failure(finding))])
 
 
 def _number(patterns: Iterable[re.Pattern[str]], texts: Sequence[str]) -> int | None:
@@ -130,7 +129,6 @@ def _first(patterns: Iterable[re.Pattern[str]], texts: Sequence[str]) -> str | N
     return next((match[1] for match in matches if match), None)
 
 
-def _context(event: Event, cause: Line) -> tuple[tuple[int, str], ...]:
-    before = [line for line in event.before if line.body.strip("^~")][-2:]
-    after = [line for line in event.after[:2] if line.number <= cause.number + 6]
-    return tuple((line.number, line.body) for line in (*before, event.line, *after))
+def _context(event: Event) -> tuple[tuple[int, str], ...]:
+    after = [line for line in event.after[:2] if line.number <= event.line.number + 6]
+    return tuple((line.number, line.body) for line in (*event.before, event.line, *after))

@@ -28,8 +28,10 @@ class Event:
     fatal: bool = False
     uncaught: bool = False
     """It ended the main program, or a test."""
-    excused: bool = False
-    """Handled, or a by-product of a shutdown that was asked for."""
+    handled: bool = False
+    """The program caught it, or only warned of it."""
+    expected: bool = False
+    """A run that ends as planned might print it."""
     life: float = 0
     """How much healthy output came before it."""
     launch: int = 0
@@ -40,6 +42,10 @@ class Event:
     raised_next: "Event | None" = None
     """The next exception of its chain."""
 
+    @property
+    def excused(self) -> bool:
+        return self.handled or self.expected
+
 
 _NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,9}"
 _ENDING = r"(?:Error|Exception|Interrupt|Exit|Timeout|Expired|Failed|Failure|NotFound|Unsupported)"
@@ -48,34 +54,37 @@ _NAMED = re.compile(rf"{_NAME}((?:[A-Z_]\w{{0,80}}){_ENDING}|Exception|StopItera
 # After frames, any class will do, as will a module's own lower-case `error`.
 _AFTER_FRAMES = re.compile(rf"{_NAME}(_?[A-Z][a-z]\w{{1,80}}|(?<=\.)\w{{2,80}}){_TAIL}")
 _EMBEDDED = re.compile(r"(?:Error|Exception)(?:\(\w{1,80}\))?: ")
-_EMBEDDED_NAME = re.compile(r"(?:[a-z_]\w*\.)*([A-Z]\w+)$")
+_EMBEDDED_NAME = re.compile(r"(?:[a-z_]\w*\.)*([A-Z]\w+(?:Error|Exception))$")
 _PYTEST = re.compile(r"E {3,}")
-# A native abort, a compiler, a command-line parser, or the shell.
+# A native abort, a compiler or a command-line parser.
 _NATIVE = re.compile(
-    r"what\(\): |(?:LLVM|fatal|FATAL) (?:ERROR|error)\b|[\w./-]{1,200}(?: [\w.-]{1,40}){0,3}: error: "
-    r"|thread '[^']{1,80}' panicked|\S{1,200}: line \d+: "
+    r"(?:Unhandled exception: \S{1,200} )?what\(\): |(?:LLVM|fatal|FATAL) (?:ERROR|error)\b"
+    r"|(?!srun|slurmstepd)[\w./:-]{1,200}(?: [\w.-]{1,40}){0,3}: (?:fatal )?error: "
+    r"|thread '[^']{1,80}'.{0,20} panicked|.{0,200}\bCheck failed: |\S{1,200}: .{1,600}Assertion [`']"
 )
+_SHELL = re.compile(r"\S{1,200}: line \d+: |(?:srun|slurmstepd\S{0,60}): error: |/\S{1,99}/python\S*: ")
+_SOURCE = ("raise ", "assert ", "return ", "logger.", "print(")
 
 
 def recognise(line: Line, catalog: Catalog, in_traceback: bool = False) -> Event | None:
     if event := _exception(line, in_traceback):
-        event.excused = line.level in (Level.INFO, Level.WARNING)
-        return _signed(event, catalog.signatures.match(event.message))
+        event.handled = line.level in (Level.INFO, Level.WARNING)
+        return sign(event, catalog.signatures.match(event.message))
     if line.level is Level.INFO:
         return None
-
-    native = line.level is not Level.WARNING and _NATIVE.match(line.body)
-    embedded = line.level is not Level.WARNING and _EMBEDDED.search(line.body)
-    loud = native or embedded or line.level is Level.ERROR
-    if not loud and not catalog.alone.match(line.body):
+    if in_traceback and (line.indent > 2 or line.body.startswith(_SOURCE)):
         return None
-    signature = catalog.signatures.match(line.body)
-    event = _signed(Event(line, line.body, Tier.COMPLAINT), signature)
-    if signature is None and native and ": line " not in native[0]:
-        event.tier = Tier.CAUSE
-    elif signature and not (signature.alone or native) and event.tier > Tier.WRAPPER:
+
+    body, warning = line.body, line.level is Level.WARNING
+    native = not warning and _NATIVE.match(body)
+    complains = line.level is Level.ERROR or _EMBEDDED.search(body) or _SHELL.match(body)
+    if not (native or (complains and not (warning or in_traceback)) or catalog.alone.match(body)):
+        return None
+    signature = catalog.signatures.match(body)
+    event = sign(Event(line, body, Tier.CAUSE if native else Tier.COMPLAINT), signature)
+    if signature and not (signature.alone or native) and event.tier is Tier.CAUSE:
         event.tier = Tier.COMPLAINT
-    event.excused = line.level is Level.WARNING and not event.fatal
+    event.handled = not event.fatal and (warning or "Warning: " in body[:200])
     return event
 
 
@@ -93,8 +102,8 @@ def _exception(line: Line, in_traceback: bool) -> Event | None:
     if found:
         return Event(line, body, Tier.CAUSE, exception=found[1], uncaught=bool(reported))
 
-    glued = in_traceback and (line.indent < 2 or 'File "' in body) and _EMBEDDED.search(body)
-    if glued:
+    source = line.indent > 2 or body.startswith(_SOURCE)
+    if in_traceback and ('File "' in body or not source) and (glued := _EMBEDDED.search(body)):
         stop = glued.start() + len(glued[0].rstrip(": ").partition("(")[0])
         if name := _EMBEDDED_NAME.search(body, max(0, stop - 120), stop):
             return Event(line, body[name.start() :], Tier.CAUSE, exception=name[1])
@@ -104,8 +113,9 @@ def _exception(line: Line, in_traceback: bool) -> Event | None:
 _TIERS = {"cause": Tier.CAUSE, "symptom": Tier.SYMPTOM, "interruption": Tier.SYMPTOM}
 
 
-def _signed(event: Event, signature: Signature | None) -> Event:
+def sign(event: Event, signature: Signature | None) -> Event:
     if signature:
-        event.signature, event.fatal = signature, signature.fatal
+        event.signature = signature
+        event.fatal |= signature.fatal
         event.tier = _TIERS.get(signature.role, Tier.WRAPPER)
     return event

@@ -46,16 +46,17 @@ _PREFIXES = (
     rf"\[ ?(?P<boxed>{_LEVEL}) *\]:?",
     rf"\[?(?P<letter>[IWEF])\d{{3,4}} {_CLOCK}[^\]]{{0,200}}\]",
     rf"\[{_DATE}[ T]{_CLOCK}:? (?P<stamped>[DIWECF]|{_LEVEL})\b[^\]]{{0,80}}\]",
+    r"\S{1,100}:\d+:\d+ \[\d+\] (?:\S{1,100}:\d+ )?[A-Z]{2,8} (?P<library>INFO|WARN)",
     rf"(?:{_DATE}[ T_-])?{_CLOCK}",
-    r"\[(?![Ee]rr(?:or|no)|PID: |shutdown\])[^\[\]]{1,100}\]:?",
+    r"\[(?![Ee]rr(?:or|no)|PID: )[^\[\]]{1,100}\]:?",
     r"[\w./-]{1,100}\.(?:py|cc|cpp):\d+(?:\]|:| --)",
-    r"[-|]{1,2}(?= )",
+    r"[-|]{1,2}(?= )|\^C",
     rf"[\w.]{{1,60}}(?= - (?:{_LEVEL}) -)",
 )
 _PREFIX = re.compile(rf"[ \t]*(?:{'|'.join(_PREFIXES)})")
 # What a container runner, a cluster launcher or CI puts first on every line.
 _RUNNER = re.compile(
-    r"[\w.-]{1,60} +\|(?= |$)| {0,3}\d{1,4}:(?= |$)|[\w.-]{0,40}[\d.]\d{0,3}:(?= )|##\[\w+\]|>(?= )"
+    r"(?P<name>[a-z][\w.-]{0,60} +\|| {0,3}\d{1,4}:|[a-z\d][\w.-]{0,40}\d:)(?= |$)|##\[\w+\]|>(?= )"
     rf"|{_DATE} {_CLOCK} \S{{1,60}} [\w.-]{{1,40}}\[\d+\]:|[^\t]{{1,99}}\t[^\t]{{1,99}}\t(?=\d{{4}}-)"
     rf"|\S{{20,40}} std(?:out|err) [FP]"
 )
@@ -69,7 +70,7 @@ def parse(number: int, raw: str) -> Iterator[Line]:
         text = _ESCAPES.sub("", piece).replace("\xa0", " ").rstrip()
         while text:
             line, text = _first_line(number, text)
-            if line.body:
+            if line.body.strip("^~"):
                 yield line
 
 
@@ -85,7 +86,8 @@ def _unwrap(raw: str) -> str:
 
 def _first_line(number: int, text: str) -> tuple[Line, str]:
     runner = _RUNNER.match(text)
-    end, process, level = (runner.end() if runner else 0), "", Level.NONE
+    end, level = (runner.end() if runner else 0), Level.NONE
+    process = (runner and runner["name"]) or ""
     while end < _LONGEST and (prefix := _PREFIX.match(text, end)):
         end = prefix.end()
         if prefix.lastgroup == "process":

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from vhil.diagnose.triage.events import Event, Tier
 from vhil.diagnose.triage.lines import Level
-from vhil.diagnose.triage.scan import WORK, Scan
+from vhil.diagnose.triage.progress import WORK
+from vhil.diagnose.triage.scan import Scan
 
 # Raised to steer a program. What is raised while handling one says more.
 _CONTROL_FLOW = {"KeyError", "StopIteration", "StopAsyncIteration", "Empty", "Again"}
-_NEARBY_LINES = 150
+_NEARBY_LINES = 300
 _CLOCK = re.compile(r"(?<![\d:])(\d\d):(\d\d):(\d\d)(?![\d:])")
 # Clocks further apart than this are more likely in two time zones than out of order.
 _MOST_DISORDER_SECONDS = 25 * 60
@@ -28,19 +29,21 @@ class Finding:
 
 
 def find_cause(scan: Scan, file: str | None) -> Finding | None:
-    live = [event for event in scan.events if not event.excused]
-    for event in reversed(live):
-        if event.raised_next:
-            event.fatal |= event.raised_next.fatal
-            event.uncaught |= event.raised_next.uncaught
-    standing = [event for event in live if not _outlived(scan, event)]
+    for event in reversed(scan.events):
+        if (raised := event.raised_next) and not raised.excused:
+            event.fatal |= raised.fatal
+            event.uncaught |= raised.uncaught
+            event.handled = event.expected = False
+    standing = [e for e in scan.events if not e.excused and not _outlived(scan, e)]
     if not standing:
         return None
     end = next((e for e in standing if e.fatal or e.uncaught), standing[0])
-    suspects = [event for event in live if _in_episode(scan, event, end)]
+    near = [e for e in scan.events if not e.handled and end.life - e.life < _stamina(e)]
+    suspects = [e for e in near if not e.expected and e.launch <= end.launch]
     if all(event.tier < Tier.SYMPTOM for event in suspects):
-        # A shutdown that a failure set off excuses nothing.
-        suspects += [e for e in scan.events if e.fatal and e.line.number > end.line.number]
+        # The run did fail, so what looked like part of a planned ending may be the cause.
+        suspects = near
+    suspects = list(_less_aftermath(scan, suspects))
     best = max(_weight(scan, event) for event in suspects)
     event = _earliest([event for event in suspects if _weight(scan, event) == best])
     while event.raised_next and event.exception in _CONTROL_FLOW:
@@ -52,7 +55,7 @@ def find_cause(scan: Scan, file: str | None) -> Finding | None:
 
 def first_of(findings: Sequence[Finding], finished: bool) -> Finding | None:
     """Among the files of one run. `finished`: one of them saw the run to its end."""
-    findings = [f for f in findings if f.certain or f.scan.finished or not finished]
+    findings = [f for f in findings if f.certain or f.scan.progress.finished_at or not finished]
     if not findings:
         return None
     best = max(_weight(f.scan, f.event) for f in findings)
@@ -60,51 +63,59 @@ def first_of(findings: Sequence[Finding], finished: bool) -> Finding | None:
     return tied[_earliest(list(tied))]
 
 
-def _is_severe(scan: Scan, event: Event) -> bool:
-    signature = event.signature
-    return signature is not None and scan.catalog.reference.kinds[signature.kind].severe
-
-
-def _stamina(scan: Scan, event: Event) -> float:
+def _stamina(event: Event) -> float:
     """How much healthy output must follow an event to show that the run went on."""
-    if event.tier <= Tier.COMPLAINT and not event.fatal:
-        return WORK / 5
-    if event.fatal or event.uncaught or _is_severe(scan, event):
+    if event.fatal or event.uncaught or (event.signature and event.signature.asynchronous):
         return 5 * WORK
-    return WORK
+    return WORK if event.exception or event.tier >= Tier.SYMPTOM else WORK / 5
 
 
 def _outlived(scan: Scan, event: Event) -> bool:
+    progress = scan.progress
+    last_launch = event.launch == len(progress.launches)
+    if event.line.number < progress.finished_at and not (event.fatal and event.uncaught):
+        return last_launch or not event.fatal
+    # A server whose engine is dead may go on answering.
     if event.fatal and (event.frames or event.line.level is Level.ERROR):
         return False
-    relaunched = event.fatal and event.launch < len(scan.launch_lives)
-    life = scan.launch_lives[event.launch] if relaunched else scan.life
-    return life - event.life >= _stamina(scan, event)
+    life = progress.life if last_launch or not event.fatal else progress.launches[event.launch]
+    return life - event.life >= _stamina(event)
 
 
-def _in_episode(scan: Scan, event: Event, end: Event) -> bool:
-    if event.line.number < end.line.number:
-        return end.life - event.life < _stamina(scan, event)
-    return event.launch == end.launch or event.life - end.life < WORK / 2
+def _less_aftermath(scan: Scan, events: Sequence[Event]) -> Iterator[Event]:
+    """Drops the ordinary errors that follow from a process's death or from its giving up."""
+    killed = reported = False
+    gave_up: set[str] = set()
+    for event in events:
+        signature, process = event.signature, event.line.process
+        ordinary = event.tier is Tier.CAUSE and not scan.catalog.is_severe(signature)
+        if ordinary and (killed or process in gave_up):
+            continue
+        if event.tier is Tier.COMPLAINT and reported:
+            continue
+        yield event
+        reported |= event.exception is not None
+        if signature and signature.role == "symptom" and not signature.vague:
+            killed |= signature.kind == "killed" and signature.fatal
+            if process and signature.kind == "collective-timeout":
+                gave_up.add(process)
 
 
 def _weight(scan: Scan, event: Event) -> tuple[int, bool]:
     if event.tier is Tier.CAUSE:
-        return event.tier, event.fatal or event.uncaught or _is_severe(scan, event)
+        return event.tier, event.fatal or event.uncaught or scan.catalog.is_severe(event.signature)
+    if event.tier is Tier.SYMPTOM:
+        return event.tier, not (event.signature and event.signature.vague)
     if event.tier is Tier.COMPLAINT:
-        # An unknown complaint says less than a wrapper that names how the run ended.
-        return (event.tier, True) if event.signature or event.line.level else (-1, False)
-    if event.tier is Tier.WRAPPER:
-        return event.tier, event.exception is not None
-    return event.tier, not (event.signature and event.signature.vague)
+        return event.tier, event.signature is not None
+    return event.tier, event.exception is not None
 
 
 def _earliest(events: Sequence[Event]) -> Event:
     """The first in the log, unless clocks show that another process's error came before it."""
     first = events[0]
     for event in events[1:]:
-        lead = _seconds(first) - _seconds(event)
-        if 1 < lead < _MOST_DISORDER_SECONDS:
+        if 1 < _seconds(first) - _seconds(event) < _MOST_DISORDER_SECONDS:
             first = event
     return first
 
@@ -122,16 +133,25 @@ def _most_specific(scan: Scan, event: Event) -> Event:
     """Signatures are listed from the most telling down, so the first listed wins."""
     if not (event.signature and event.signature.vague):
         return event
-    order = scan.catalog.signatures.entries
-    details = [event, *_details(scan, event)]
-    return min(details, key=lambda e: order.index(e.signature) if e.signature else len(order))
+    order = {id(entry): index for index, entry in enumerate(scan.catalog.signatures.entries)}
+    return min([event, *_details(scan, event)], key=lambda detail: order[id(detail.signature)])
 
 
 def _details(scan: Scan, event: Event) -> Iterator[Event]:
-    for other in scan.events:
-        near = abs(other.line.number - event.line.number) <= _NEARBY_LINES
-        if not (near and other.signature and other.tier >= Tier.SYMPTOM):
+    for other in neighbours(scan, event):
+        signature = other.signature
+        if not (signature and other.tier >= Tier.SYMPTOM) or (other.handled and other.frames):
             continue
-        own = other.line in event.after and not other.frames
-        if (own and other.signature.alone) or (other.tier is Tier.CAUSE and _is_severe(scan, other)):
+        if signature.kind == "killed" and event.tier is Tier.CAUSE:
+            continue
+        own = other.line in event.after and not other.frames and signature.alone
+        if own or scan.catalog.is_severe(signature):
+            yield other
+
+
+def neighbours(scan: Scan, event: Event) -> Iterator[Event]:
+    """The events of the same burst of errors."""
+    for other in scan.events:
+        lines = abs(other.line.number - event.line.number)
+        if lines <= _NEARBY_LINES and abs(other.life - event.life) < WORK:
             yield other
