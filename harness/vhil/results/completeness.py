@@ -85,9 +85,10 @@ def _lost_shards(target: Target) -> Iterator[str]:
                 )
             yield message
         elif whole and not absent and plan_hash(planned) != whole:
+            advice = ": give every shard the same --durations-from" if shards > 1 else ""
             yield (
-                f"the shards hold {count(len(planned), 'test')}, not the plan's "
-                f"{infos[0].shard.plan_size:,}: give every shard the same --durations-from"
+                f"the runs hold {count(len(planned), 'test')}, not the plan's "
+                f"{infos[0].shard.plan_size:,}{advice}"
             )
 
 

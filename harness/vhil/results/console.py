@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from vhil.results import digest
 from vhil.results.folder import TargetRun
-from vhil.results.text import clip, count, one_line
+from vhil.results.text import clip, count, one_line, printable
 from vhil.results.verdict import Verdict
 
 _MOST_CAUSES = 10
@@ -72,6 +72,6 @@ def _listed(title: str, items: Sequence[str]) -> list[str]:
 
 def _items(items: Sequence[str]) -> Iterator[str]:
     for item in items[:_MOST_ITEMS]:
-        yield f"  - {one_line(clip(item, 2000))}"
+        yield "  - " + printable(clip(item, 2000)).strip().replace("\n", "\n    | ")
     if len(items) > _MOST_ITEMS:
         yield f"  and {len(items) - _MOST_ITEMS:,} more: see index.html"

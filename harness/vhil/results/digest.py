@@ -19,8 +19,12 @@ WORST_FIRST = (
     Outcome.SKIPPED,
 )
 TROUBLE = WORST_FIRST[:4]
-# Sizes, addresses and process ids differ between tests that share a cause.
-_NUMBER = re.compile(r"0x[0-9a-fA-F]+|(?<![A-Za-z0-9])\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+# Sizes, addresses and process ids differ between tests that share a cause; error codes do not.
+_NUMBER = re.compile(
+    r"(?P<code>(?:code|errno|signal|status|xid)\W{0,3}(?:is )?\w+)"
+    r"|0x[0-9a-f]+|-?(?<![a-z0-9])\d+(?:\.\d+)?(?:e[-+]?\d+)?",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -86,7 +90,7 @@ def by_cause(targets: list[Target], outcomes: tuple[Outcome, ...] = TROUBLE) -> 
         for result in target.results:
             if result.outcome in outcomes:
                 cause = cause_of(result)
-                shape = _NUMBER.sub("#", cause.line[:500])
+                shape = _NUMBER.sub(lambda found: found["code"] or "#", cause.line[:500])
                 key = (result.outcome, cause.kind, cause.operator, shape, result.known_issue)
                 group = groups.setdefault(key, CauseGroup(result.outcome, cause))
                 group.tests.append((target.name, result))

@@ -92,7 +92,7 @@ def read_target(target_dir: Path) -> TargetRun:
 
 def read_run(run_dir: Path) -> list[TargetRun]:
     """Reads a run folder, one target's folder, or a folder of run folders."""
-    folders = find_targets(run_dir)
+    folders = _find_targets(run_dir)
     if not folders:
         raise UsageError(
             f"{run_dir} is not a run folder: it holds no <target>/{INFO}. "
@@ -101,11 +101,7 @@ def read_run(run_dir: Path) -> list[TargetRun]:
     return [read_target(folder) for folder in folders]
 
 
-def is_target(folder: Path) -> bool:
-    return (folder / INFO).exists() or (folder / RESULTS).exists()
-
-
-def find_targets(top: Path) -> list[Path]:
+def _find_targets(top: Path) -> list[Path]:
     """The target folders at or under `top`, each once however many links lead to it."""
     found: list[Path] = []
     seen: set[Path] = set()
@@ -117,7 +113,7 @@ def find_targets(top: Path) -> list[Path]:
                 if folder.resolve() in seen:
                     continue
                 seen.add(folder.resolve())
-                if is_target(folder):
+                if (folder / INFO).exists() or (folder / RESULTS).exists():
                     found.append(folder)
                 else:
                     below += sorted(p for p in folder.iterdir() if p.is_dir() and p.name[0] != ".")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vhil.errors import UsageError
 from vhil.results import logs
-from vhil.results.folder import TargetRun, is_target, write_file, writing
+from vhil.results.folder import INFO, TargetRun, write_file, writing
 from vhil.results.records import Outcome
 from vhil.results.reports import JUNIT
 from vhil.results.verdict import Verdict
@@ -81,7 +81,7 @@ def _refuse_run_folders(out: Path, folders: Mapping[str, Path], inputs: Sequence
     runs = [] if out == DEFAULT else [folder.resolve() for folder in inputs if _is_run(folder)]
     for written in (folder.resolve() for folder in (out, *folders.values())):
         within = (written, *written.parents)
-        if _is_run(written) or any(map(is_target, within)) or set(within) & set(runs):
+        if _is_run(written) or any(map(_is_target, within)) or set(within) & set(runs):
             raise UsageError(
                 f"--out {out} would write in a run folder, and the gate never changes one. "
                 "Choose another --out."
@@ -89,4 +89,11 @@ def _refuse_run_folders(out: Path, folders: Mapping[str, Path], inputs: Sequence
 
 
 def _is_run(folder: Path) -> bool:
-    return any(map(is_target, folder.glob("*/")))
+    return any(map(_is_target, folder.glob("*")))
+
+
+def _is_target(folder: Path) -> bool:
+    try:
+        return b'"format_version"' in (folder / INFO).read_bytes()
+    except OSError:
+        return False

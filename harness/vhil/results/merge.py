@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from vhil.errors import ExitCode
 from vhil.results.folder import TargetRun
@@ -57,7 +58,16 @@ def _retries(later: TargetRun, run: TargetRun) -> bool:
         return False
     if old.planned:
         return old.planned == new.planned
-    return old.tier == new.tier and set(old.required_suites) <= set(new.required_suites)
+    # It ended before it had a plan, so only its command says what it was for.
+    return old.tier == new.tier and _job(old.command) == _job(new.command)
+
+
+def _job(command: list[str]) -> list[str]:
+    return [
+        word
+        for before, word in pairwise(["", *command])
+        if before != "--report-dir" and not word.startswith("--report-dir")
+    ]
 
 
 def _fold(first: Result, second: Result) -> Result:

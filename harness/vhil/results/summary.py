@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from vhil.errors import ExitCode
 from vhil.results import digest
 from vhil.results.records import Outcome
-from vhil.results.text import clip, count, one_line
+from vhil.results.text import clip, count, one_line, printable
 from vhil.results.verdict import Verdict
 
 # A GitHub comment holds 65,536 characters.
@@ -99,7 +99,14 @@ def _bullets(items: Sequence[str]) -> str:
 
 
 def _words(text: str) -> str:
-    return " ".join(w if _PLAIN_WORD.fullmatch(w) else _code(w) for w in one_line(text).split())
+    return " ".join(map(_word, printable(text).split()))
+
+
+def _word(word: str) -> str:
+    if _PLAIN_WORD.fullmatch(word):
+        return word
+    bare = word.rstrip(",;") or word
+    return _code(bare) + word[len(bare) :]
 
 
 def _code(text: str) -> str:

@@ -72,7 +72,10 @@ def _read_paths(changed_file: Path) -> list[str]:
         ) from None
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    # Spaces split too: some tools print one line of paths, and `docs/*` would swallow it all.
-    words = re.findall(r'"[^"\n]*"|[^\s\0,]+', text)
-    paths = (word.strip('"').replace("\\", "/") for word in words if not _STATUS.fullmatch(word))
-    return list(dict.fromkeys(normpath(path) for path in paths if path))
+    # Some tools print several paths on a line, which `docs/*` would take for a single one.
+    if not re.search(r"[\r\n\0]", text.strip()):
+        text = re.sub(r"[ ,]", "\n", text)
+    text = re.sub(r'(\.\w+"?)[ ,;]', r"\1\n", text)
+    entries = (entry.strip(' "').replace("\\", "/") for entry in re.split(r"[\t\r\n\0]", text))
+    paths = (normpath(entry) for entry in entries if entry and not _STATUS.fullmatch(entry))
+    return list(dict.fromkeys(paths))

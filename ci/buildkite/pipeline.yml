@@ -1,0 +1,69 @@
+# Copy to .buildkite/ in the repository under test. docs/ci.md lists what to set.
+# A build is a pre-merge gate, unless its schedule sets VHIL_TIER=nightly.
+env:
+  # Buildkite does the retrying, since it may find another machine.
+  VHIL_CI_ATTEMPTS: "1"
+
+steps:
+  - label: vhil cuda
+    key: vhil-cuda
+    agents: {queue: cuda}
+    env: {VHIL_CI_TARGET: cuda}
+    command: &run |
+      git config --global --add safe.directory "$$PWD"
+      git clone --depth 1 "$VHIL_GIT_URL" .vhil
+      pip install --no-deps --no-build-isolation .
+      pip install ./.vhil
+      export VHIL_CI_BASE="$${BUILDKITE_PULL_REQUEST_BASE_BRANCH:+origin/$$BUILDKITE_PULL_REQUEST_BASE_BRANCH}"
+      exec .vhil/scripts/ci-run "${VHIL_TIER:-premerge}" "$$VHIL_CI_TARGET"
+    plugins:
+      - docker#v5.12.0:
+          image: $VHIL_CUDA_IMAGE
+          gpus: all
+          shm-size: 16g
+          propagate-environment: true
+          chown: true
+          volumes: &leases
+            - /tmp/vhil-leases:/tmp/vhil-leases
+    retry: &retry
+      automatic:
+        - {exit_status: 75, limit: 1}
+    timeout_in_minutes: 300
+    artifact_paths: reports/ci/**/*
+
+  - label: vhil ascend
+    key: vhil-ascend
+    agents: {queue: ascend}
+    env: {VHIL_CI_TARGET: ascend}
+    command: *run
+    plugins:
+      - docker#v5.12.0:
+          image: $VHIL_ASCEND_IMAGE
+          runtime: ascend
+          environment: [ASCEND_VISIBLE_DEVICES=0-7]
+          shm-size: 16g
+          propagate-environment: true
+          chown: true
+          volumes: *leases
+    retry: *retry
+    timeout_in_minutes: 300
+    artifact_paths: reports/ci/**/*
+
+  - label: vhil gate
+    depends_on: [vhil-cuda, vhil-ascend]
+    allow_dependency_failure: true
+    # The nightlies are kept on this queue's one host.
+    agents: {queue: vhil-gate}
+    env: {VHIL_CI_HISTORY: /var/lib/vhil/history}
+    command: |
+      git clone --depth 1 "$VHIL_GIT_URL" .vhil
+      python3 -m venv .vhil/.gate
+      .vhil/.gate/bin/pip install ./.vhil
+      buildkite-agent artifact download "reports/ci/*" .
+      status=0
+      PATH="$$PWD/.vhil/.gate/bin:$$PATH" .vhil/scripts/ci-gate "${VHIL_TIER:-premerge}" cuda ascend || status=$$?
+      if [ -f reports/gate/summary.md ]; then
+        buildkite-agent annotate --context vhil < reports/gate/summary.md
+      fi
+      exit "$$status"
+    artifact_paths: reports/gate/**/*

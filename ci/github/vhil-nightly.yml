@@ -1,0 +1,113 @@
+# Copy to .github/workflows/ in the repository under test. docs/ci.md lists what to set.
+name: vhil nightly
+
+on:
+  schedule:
+    - cron: "17 1 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency: vhil-nightly
+
+jobs:
+  # Fetched once, since every shard must split by the same durations.
+  history:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/cache/restore@v4
+        with:
+          path: reports/history
+          key: vhil-history-
+          restore-keys: vhil-history-
+      - name: Make sure that the first night has something to upload
+        run: mkdir -p reports/history && date -u > reports/history/fetched
+      - uses: actions/upload-artifact@v4
+        with:
+          name: vhil-history
+          path: reports/history
+          overwrite: true
+
+  run:
+    needs: history
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [cuda, ascend]
+        shard: [1, 2]
+        include:
+          - target: cuda
+            image: ${{ vars.VHIL_CUDA_IMAGE }}
+            devices: --gpus all
+          - target: ascend
+            image: ${{ vars.VHIL_ASCEND_IMAGE }}
+            devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES=0-7
+    name: ${{ matrix.target }} ${{ matrix.shard }}/2
+    runs-on: [self-hosted, "${{ matrix.target }}"]
+    timeout-minutes: 300
+    container:
+      image: ${{ matrix.image }}
+      options: ${{ matrix.devices }} --init --shm-size 16g
+      volumes:
+        - /tmp/vhil-leases:/tmp/vhil-leases
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/checkout@v4
+        with:
+          repository: ${{ vars.VHIL_REPOSITORY }}
+          path: .vhil
+      - uses: actions/download-artifact@v4
+        with:
+          name: vhil-history
+          path: reports/history
+      - name: Install the commit under test, and vhil
+        run: |
+          git config --global --add safe.directory "$PWD"
+          pip install --no-deps --no-build-isolation .
+          pip install ./.vhil
+      - run: .vhil/scripts/ci-run nightly ${{ matrix.target }}
+        env:
+          VHIL_CI_SHARD: ${{ matrix.shard }}/2
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: vhil-run-${{ matrix.target }}-${{ matrix.shard }}
+          path: reports/ci
+          overwrite: true
+
+  gate:
+    needs: run
+    if: always()
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          repository: ${{ vars.VHIL_REPOSITORY }}
+          path: .vhil
+      - run: pipx install ./.vhil
+      - uses: actions/download-artifact@v4
+        with:
+          name: vhil-history
+          path: reports/history
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: vhil-run-*
+          path: reports/ci
+          merge-multiple: true
+      - id: verdict
+        run: .vhil/scripts/ci-gate nightly cuda ascend
+      - name: Keep tonight as a baseline
+        uses: actions/cache/save@v4
+        if: always() && steps.verdict.outcome != 'skipped'
+        with:
+          path: reports/history
+          key: vhil-history-${{ github.run_id }}-${{ github.run_attempt }}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: vhil-report
+          path: reports/gate
+          overwrite: true

@@ -1,0 +1,87 @@
+# Copy to .github/workflows/ in the repository under test. docs/ci.md lists what to set.
+name: vhil pre-merge
+
+on:
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: vhil-premerge-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  run:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - target: cuda
+            image: ${{ vars.VHIL_CUDA_IMAGE }}
+            devices: --gpus all
+          - target: ascend
+            image: ${{ vars.VHIL_ASCEND_IMAGE }}
+            devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES=0-7
+    name: ${{ matrix.target }}
+    runs-on: [self-hosted, "${{ matrix.target }}"]
+    timeout-minutes: 90
+    container:
+      image: ${{ matrix.image }}
+      options: ${{ matrix.devices }} --init --shm-size 16g
+      volumes:
+        - /tmp/vhil-leases:/tmp/vhil-leases
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: actions/checkout@v4
+        with:
+          repository: ${{ vars.VHIL_REPOSITORY }}
+          path: .vhil
+          persist-credentials: false
+      - name: Install the commit under test, and vhil
+        run: |
+          git config --global --add safe.directory "$PWD"
+          pip install --no-deps --no-build-isolation .
+          pip install ./.vhil
+      - run: .vhil/scripts/ci-run premerge ${{ matrix.target }}
+        env:
+          VHIL_CI_BASE: ${{ github.event.pull_request.base.sha }}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: vhil-run-${{ matrix.target }}
+          path: reports/ci
+          overwrite: true
+
+  gate:
+    needs: run
+    # GitHub counts a skipped check as passed, so this one always runs.
+    if: always()
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          repository: ${{ vars.VHIL_REPOSITORY }}
+          path: .vhil
+      - run: pipx install ./.vhil
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: vhil-run-*
+          path: reports/ci
+          merge-multiple: true
+      - name: Fetch the last nightlies
+        uses: actions/cache/restore@v4
+        with:
+          path: reports/history
+          key: vhil-history-
+          restore-keys: vhil-history-
+      - run: .vhil/scripts/ci-gate premerge cuda ascend
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: vhil-report
+          path: reports/gate
+          overwrite: true

@@ -1,0 +1,69 @@
+# Include from .gitlab-ci.yml in the repository under test. docs/ci.md lists what to set.
+# A merge request runs the pre-merge gate, and a schedule runs the nightly. The devices and the
+# lease folder are given to a job by its runner: see runner.toml.
+
+.vhil:
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+      variables: {VHIL_TIER: premerge, VHIL_CI_BASE: $CI_MERGE_REQUEST_DIFF_BASE_SHA}
+    - if: $CI_PIPELINE_SOURCE == "schedule"
+      variables: {VHIL_TIER: nightly}
+
+.vhil-run:
+  extends: .vhil
+  timeout: 5h
+  variables:
+    GIT_DEPTH: "0"
+    # GitLab does the retrying, since it may find another machine.
+    VHIL_CI_ATTEMPTS: "1"
+  before_script:
+    - git config --global --add safe.directory "$PWD"
+    - git clone --depth 1 "$VHIL_GIT_URL" .vhil
+    - pip install --no-deps --no-build-isolation .
+    - pip install ./.vhil
+  retry:
+    max: 1
+    exit_codes: 75
+  artifacts:
+    when: always
+    paths: [reports/ci]
+
+vhil-cuda:
+  extends: .vhil-run
+  tags: [cuda]
+  image: {name: $VHIL_CUDA_IMAGE, entrypoint: [""]}
+  script: .vhil/scripts/ci-run "$VHIL_TIER" cuda
+
+vhil-ascend:
+  extends: .vhil-run
+  tags: [ascend]
+  image: {name: $VHIL_ASCEND_IMAGE, entrypoint: [""]}
+  script: .vhil/scripts/ci-run "$VHIL_TIER" ascend
+
+vhil-gate:
+  # A later stage rather than `needs`, so that it takes the runs of failed jobs too.
+  stage: .post
+  dependencies: [vhil-cuda, vhil-ascend]
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+      when: always
+      variables: {VHIL_TIER: premerge, HISTORY_POLICY: pull}
+    - if: $CI_PIPELINE_SOURCE == "schedule"
+      when: always
+      variables: {VHIL_TIER: nightly, HISTORY_POLICY: pull-push}
+  image: python:3.12
+  cache:
+    key: vhil-history
+    paths: [reports/history]
+    policy: $HISTORY_POLICY
+    unprotect: true
+    when: always
+  before_script:
+    - git clone --depth 1 "$VHIL_GIT_URL" .vhil
+    - pip install ./.vhil
+  script: .vhil/scripts/ci-gate "$VHIL_TIER" cuda ascend
+  artifacts:
+    when: always
+    paths: [reports/gate]
+    reports:
+      junit: reports/gate/*/junit.xml

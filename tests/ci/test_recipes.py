@@ -1,0 +1,73 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from vhil.locations import lease_dir
+from vhil.toml import read_toml
+
+ROOT = Path(__file__).parents[2]
+CI = ROOT / "ci"
+WORKFLOWS = sorted(CI.glob("github/vhil-*.yml"))
+
+
+@pytest.fixture
+def lease_mount(monkeypatch):
+    monkeypatch.delenv("VHIL_LEASE_DIR", raising=False)
+    return f"{lease_dir()}:{lease_dir()}"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["actionlint", "-config-file", CI / "github" / "actionlint.yaml", *WORKFLOWS],
+        ["shellcheck", "-x", *sorted(ROOT.glob("scripts/ci-*"))],
+    ],
+    ids=lambda command: command[0],
+)
+def test_the_linter_finds_nothing(command):
+    if not shutil.which(command[0]):
+        pytest.skip(f"{command[0]} is not installed")
+
+    linted = subprocess.run(command, capture_output=True, text=True)
+
+    assert linted.returncode == 0, linted.stdout + linted.stderr
+
+
+@pytest.mark.parametrize("tier", ["premerge", "nightly"])
+def test_github(tier, lease_mount):
+    jobs = yaml.safe_load((CI / "github" / f"vhil-{tier}.yml").read_text())["jobs"]
+    run, gate = jobs["run"], jobs["gate"]
+    targets = " ".join(each["target"] for each in run["strategy"]["matrix"]["include"])
+
+    assert lease_mount in run["container"]["volumes"]
+    assert gate["if"] == run["steps"][-1]["if"] == gate["steps"][-1]["if"] == "always()"
+    assert f".vhil/scripts/ci-gate {tier} {targets}" in [step.get("run") for step in gate["steps"]]
+
+
+def test_buildkite(lease_mount):
+    *runs, gate = yaml.safe_load((CI / "buildkite" / "pipeline.yml").read_text())["steps"]
+
+    for run in runs:
+        (docker,) = run["plugins"][0].values()
+        assert lease_mount in docker["volumes"]
+        assert [retry["exit_status"] for retry in run["retry"]["automatic"]] == [75]
+    assert gate["depends_on"] == [run["key"] for run in runs]
+    assert gate["allow_dependency_failure"]
+    assert " ".join(run["env"]["VHIL_CI_TARGET"] for run in runs) in gate["command"]
+
+
+def test_gitlab(lease_mount):
+    jobs = yaml.safe_load((CI / "gitlab" / "vhil.gitlab-ci.yml").read_text())
+    runners = read_toml(CI / "gitlab" / "runner.toml")["runners"]
+    run, gate = jobs[".vhil-run"], jobs["vhil-gate"]
+    targets = [jobs[name]["script"].split()[-1] for name in gate["dependencies"]]
+
+    assert all(lease_mount in runner["docker"]["volumes"] for runner in runners)
+    assert run["retry"]["exit_codes"] == 75
+    assert {each["when"] for each in (run["artifacts"], gate["artifacts"], *gate["rules"])} == {
+        "always"
+    }
+    assert gate["script"].split()[2:] == targets
