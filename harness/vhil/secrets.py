@@ -20,11 +20,14 @@ _VOCABULARY_NAME = re.compile(
     r"(?:^|[-_])(?:[be]os|pad|unk|sep|cls|mask|stop|first|last|next|per|max|min)[-_]token$",
     re.IGNORECASE,
 )
-_VALUE = r"""(?P<value>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|["']?[^\s"'&]+)"""
 _ASSIGNMENT = re.compile(r"""(?<![\w-])(?P<name>[\w-]+)\\?["']?[ \t]*(?:=(?!=)|:(?!:))[ \t]*""")
 _FLAG = re.compile(r"(?<![\w-])(?P<name>--[\w-]+)[ \t]+(?!--)")
-_VALUE_AFTER_NAME = re.compile(rf"(?:(?:Bearer|Basic|Token)[ \t]+)?\\?{_VALUE}", re.IGNORECASE)
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/]+(?=@)")
+_VALUE = re.compile(
+    r"""(?:(?:Bearer|Basic|Token)[ \t]+)?(?P<quote>\\?["'])?"""
+    r"""(?P<value>(?(quote).+?(?=(?<!\\)(?P=quote)|$)|[^\s"'&]+))""",
+    re.IGNORECASE | re.MULTILINE,
+)
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=[?&]key=)[^\s&]+")
 _KNOWN_SHAPES = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
@@ -74,7 +77,7 @@ def _hide_values(text: str, names: re.Pattern[str]) -> str:
     for name in names.finditer(text):
         if name.start() < done or not _is_secret(name["name"]):
             continue
-        if value := _VALUE_AFTER_NAME.match(text, name.end()):
+        if value := _VALUE.match(text, name.end()):
             kept += [text[done : value.start("value")], REDACTED]
             done = value.end()
     return "".join(kept) + text[done:]

@@ -1,5 +1,6 @@
 """What `vhil doctor` says about an Ascend machine."""
 
+import importlib.util
 import os
 from collections.abc import Mapping
 
@@ -94,6 +95,13 @@ def device_ipc(versions: Mapping[str, str]) -> Check:
             f"Mount {installation.ROOT / 'driver/version.info'} into this container.",
         )
     return Check(name, "ok", f"driver {driver} has device IPC")
+
+
+def vllm_plugin() -> list[Check]:
+    if importlib.util.find_spec("vllm_ascend") or not importlib.util.find_spec("vllm"):
+        return []
+    advice = "Install the release of vllm-ascend that goes with this vLLM."
+    return [Check("vllm_ascend", "warn", "not found, and vLLM needs it to use an NPU", advice)]
 
 
 def verl_probe(table: Table) -> list[Check]:

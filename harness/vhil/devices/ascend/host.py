@@ -135,7 +135,7 @@ class AscendPlugin(DevicePlugin):
         ]
         if not ids.is_310(table.chips[0].name):
             checks.append(findings.device_ipc(versions))
-        checks += findings.verl_probe(table)
+        checks += [*findings.vllm_plugin(), *findings.verl_probe(table)]
         if (inherited := os.environ.get(ids.VISIBLE)) is not None and cards:
             checks.append(findings.visibility(inherited, len(table.chips)))
         if self._smi.hang:

@@ -88,9 +88,11 @@ class NpuSmi:
         environment = {name: value for name, value in os.environ.items() if name != VISIBLE}
         done = run_tool([path, "info", *query.split()], environment)
         # A tool that dies between two chips leaves what looks like a smaller machine's table.
-        if done.returncode < 0:
+        cut_short = "Bus-Id" in done.stdout and "Process id" not in done.stdout
+        if done.returncode < 0 or (done.returncode and cut_short):
+            how = "exit status" if done.returncode > 0 else "signal"
             raise MachineFault(
-                f"npu-smi was killed by signal {-done.returncode} after printing "
+                f"npu-smi ended with {how} {abs(done.returncode)} after printing "
                 f'"{excerpt(done.stdout)}". Run it by hand, and check the driver.'
             )
         return done.stdout

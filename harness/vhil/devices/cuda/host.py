@@ -92,9 +92,12 @@ class CudaPlugin(DevicePlugin):
             return {name: text(value) for name, value in found.items() if value}
 
         try:
-            return self._nvml.ask(read)
+            versions = self._nvml.ask(read)
         except MachineFault:
             return {}
+        if firmware := sorted({gpu.firmware for gpu in self._latest if gpu.firmware}):
+            versions["firmware"] = ", ".join(firmware)
+        return versions
 
     def checks(self) -> list[Check]:
         if not self.present():

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _MB = 2**20
 _LIBRARY_MISSING = 12
-_LOST = {15: "the GPU is lost", 16: "the GPU needs a reset", 999: "unknown error"}
+_LOST = {15: "the GPU is lost", 16: "the GPU needs a reset"}
 _NO_PERMISSION = 4
 _ADVICE = {
     _NO_PERMISSION: "Give this user access to /dev/nvidia*.",
@@ -35,6 +35,7 @@ class Gpu:
     error: str | None = None
     """Why it could not be read."""
     bus_id: str | None = None
+    firmware: str | None = None
     compute_capability: tuple[int, int] | None = None
     memory_used_mb: int | None = None
     memory_total_mb: int | None = None
@@ -156,6 +157,7 @@ def _with_condition(nvml: Any, handle: Any, gpu: Gpu) -> Gpu:
     return replace(
         gpu,
         bus_id=text(pci.busId) if pci else None,
+        firmware=text(ask("VbiosVersion") or "") or None,
         compute_capability=(capability[0], capability[1]) if capability else None,
         uncorrected_errors=ask(
             "TotalEccErrors", nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC

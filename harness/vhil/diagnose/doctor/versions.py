@@ -1,7 +1,8 @@
 """Compares the installed versions with the table in versions.toml."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -24,34 +25,38 @@ def version_checks(packages: Mapping[str, Package], machine: Mapping[str, str]) 
     ]
 
 
-def _check(
-    name: str, releases: Mapping[str, Mapping[str, list[str]]], installed: Mapping[str, str]
-) -> Check:
+def _check(name: str, releases: Mapping[str, Any], installed: Mapping[str, str]) -> Check:
     title, subject = f"{name} versions", f"{name} {installed[name]}"
     row = next((row for release, row in releases.items() if _fits(installed[name], release)), None)
     if row is None:
         advice = f"That need not be wrong. If tests fail, check what {subject} requires."
         return Check(title, "unknown", f"{subject} is not in vhil's table", advice)
+    untried = row.get("untried", {})
+    known = {other: versions for other, versions in row.items() if other != "untried"}
 
-    def have(names: list[str]) -> str:
+    def have(names: Iterable[str]) -> str:
         return ", ".join(f"{other} {installed.get(other, 'not found')}" for other in names)
 
-    def want(names: list[str]) -> str:
-        return ", ".join(f"{other} {' or '.join(row[other])}" for other in names)
+    def want(names: Iterable[str]) -> str:
+        return ", ".join(f"{other} {' or '.join(known[other])}" for other in names)
 
-    unread = [other for other in row if not _is_release(installed.get(other, UNKNOWN_VERSION))]
-    wrong = [
-        other
-        for other, known in row.items()
-        if other not in unread and not any(_fits(installed[other], each) for each in known)
-    ]
+    wrong, unknown = [], []
+    for other, versions in known.items():
+        version = installed.get(other, UNKNOWN_VERSION)
+        if any(_fits(version, each) for each in versions):
+            continue
+        if not _is_release(version) or (other in untried and _fits(version, untried[other])):
+            unknown.append(other)
+        else:
+            wrong.append(other)
     if wrong:
         detail = f"mismatch: {subject} goes with {want(wrong)}, but this is {have(wrong)}"
         return Check(title, "warn", detail, f"Install {want(wrong)}, unless this mix is the test.")
-    if unread:
-        detail = f"{subject} goes with {want(unread)}, which cannot be told from {have(unread)}"
-        return Check(title, "unknown", detail, f"If tests fail, try {want(unread)}.")
-    return Check(title, "ok", f"{subject} with {have(list(row))}")
+    if unknown:
+        detail = f"{subject} with {have(unknown)} is not in vhil's table"
+        advice = f"That need not be wrong. If tests fail, try {want(unknown)}."
+        return Check(title, "unknown", detail, advice)
+    return Check(title, "ok", f"{subject} with {have(known)}")
 
 
 def _parsed(version: str) -> Version | None:

@@ -1,0 +1,22 @@
+"""`vhil doctor`: says whether this machine is fit to test on."""
+
+import argparse
+
+from vhil.diagnose.doctor.examination import examine
+from vhil.diagnose.doctor.report import as_json, as_text
+from vhil.errors import ExitCode
+from vhil.profiles.choose import resolve_target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target",
+        help="a built-in target or a profile's path (default: the accelerator found, else cpu)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def main(args: argparse.Namespace) -> ExitCode:
+    examination = examine(resolve_target(args.target))
+    print(as_json(examination) if args.json else as_text(examination))
+    return ExitCode.OK if examination.fit else ExitCode.MACHINE
