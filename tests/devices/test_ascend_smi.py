@@ -1,5 +1,7 @@
 """Seeded property tests of the npu-smi parsers and of Huawei's version order."""
 
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -120,6 +122,6 @@ def test_any_fields_read_back(fields, ending):
 def test_versions_are_in_release_order():
     ordered = ["7.0.T10", "8.2.RC1", "8.3.RC1", "8.3.RC2", "8.5.0", "24.1.rc3.7", "24.1.0.3"]
     ordered += ["25.0.rc1.1", "25.2.0", "25.3.rc1", "25.3.0", "25.5.t3.b001", "25.10.0"]
-    assert sorted(ordered[::-1], key=installation.version_key) == ordered
+    assert all(itertools.starmap(installation.is_older, itertools.pairwise(ordered)))
     assert installation.is_older("25.3.rc1.2", "25.3.RC1") is False
     assert installation.is_older("x.x.x", "25.3.RC1") is None
