@@ -1,6 +1,7 @@
 """`vhil gate`: merges run folders and gives one verdict."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -45,6 +46,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    # Every result lives to the end, and collecting among them is a third of a large merge.
+    gc.disable()
+    try:
+        return _gate(args)
+    finally:
+        gc.enable()
+
+
+def _gate(args: argparse.Namespace) -> int:
     runs = _read(args.dirs, besides=[])
     baselines = _read(args.baseline, besides=runs)
     targets = [*(run.info.target for run in runs), *args.require]

@@ -72,8 +72,8 @@ def cause_of(result: Result) -> Cause:
     return Cause(kind=result.outcome.value, line="no cause was recorded")
 
 
-def cause_line(cause: Cause) -> str:
-    return one_line(clip(cause.line, 500))
+def cause_line(cause: Cause, most: int = 500) -> str:
+    return one_line(clip(cause.line, most))
 
 
 def cause_facts(cause: Cause) -> str:

@@ -104,7 +104,7 @@ def _describe(
 
 def _outcome(result: Result, allow_flaky: bool, room: int) -> Element:
     cause = digest.cause_of(result)
-    message, kind = digest.cause_line(cause), one_line(cause.kind)
+    message, kind = digest.cause_line(cause, most=min(500, 2 * room)), one_line(cause.kind)
     if result.outcome is Outcome.SKIPPED:
         return Skipped(message, "skipped")
     if result.outcome is Outcome.KNOWN:

@@ -11,6 +11,8 @@ _UNPRINTABLE = re.compile(
 
 def printable(text: str) -> str:
     """Drops colour codes and spells out every other control but newline and tab."""
+    if text.isprintable():
+        return text
     plain = _COLOUR.sub("", text).replace("\r\n", "\n")
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], plain)
 
