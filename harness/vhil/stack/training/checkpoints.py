@@ -25,20 +25,24 @@ def compare(before: Path, after: Path, prompts: list[str], response_tokens: int)
 
 def _stale_gap(old: Any, new: Any, batch: Any, response_tokens: int) -> float:
     """Samples from `old`, and scores the samples under both, as a stale rollout would be."""
-    tokens, mask = batch["input_ids"], batch["attention_mask"]
-    generator = torch.Generator().manual_seed(0)
+    torch.manual_seed(0)
+    tokens = old.generate(
+        **batch,
+        do_sample=True,
+        temperature=1.0,
+        top_k=0,
+        top_p=1.0,
+        min_new_tokens=response_tokens,
+        max_new_tokens=response_tokens,
+    )
+    responses = tokens[:, -response_tokens:]
+    mask = torch.cat([batch["attention_mask"], torch.ones_like(responses)], dim=1)
     with torch.no_grad():
-        for _ in range(response_tokens):
-            logits = old(tokens, attention_mask=mask, logits_to_keep=1).logits[:, -1]
-            sampled = torch.multinomial(logits.softmax(-1), 1, generator=generator)
-            tokens = torch.cat([tokens, sampled], dim=1)
-            mask = torch.cat([mask, torch.ones_like(sampled)], dim=1)
         old_scores, new_scores = (
             model(tokens, attention_mask=mask)
             .logits[:, -response_tokens - 1 : -1]
             .log_softmax(-1)
-            .gather(-1, tokens[:, -response_tokens:, None])
+            .gather(-1, responses[..., None])
             for model in (old, new)
         )
-    log_ratio = new_scores - old_scores
-    return float((log_ratio.exp() - log_ratio - 1).mean())
+    return float((new_scores - old_scores).mean(dim=1).abs().mean())

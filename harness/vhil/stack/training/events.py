@@ -45,7 +45,7 @@ def _note_sleep_state_after(engine_class: Any, name: str) -> None:
     @functools.wraps(method)
     async def noted(engine: Any, *args: Any, **kwargs: Any) -> Any:
         result = await method(engine, *args, **kwargs)
-        note("asleep" if await engine.is_sleeping() else "awake", after=name)
+        note("sleep", asleep=await engine.is_sleeping())
         return result
 
     setattr(engine_class, name, noted)

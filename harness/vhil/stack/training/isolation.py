@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vhil.errors import CannotAttach
 from vhil.process.hooks import after_import
+from vhil.stack.attach import missing
 
 LOOPBACK = "127.0.0.1"
 
@@ -51,10 +51,7 @@ def confine() -> None:
 def _start_no_api_server(module: Any) -> None:
     """It probes cloud metadata addresses, even with the dashboard and usage reports off."""
     if not hasattr(module.Node, "start_api_server"):
-        raise CannotAttach(
-            "this Ray has no Node.start_api_server, so vhil cannot keep it off the network. "
-            "Use the Ray version that vhil pins."
-        )
+        raise missing("Node.start_api_server in Ray")
     module.Node.start_api_server = lambda *args, **kwargs: None
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vhil.process.startup import HOOKS_VARIABLE
+from vhil.stack.context import Context
 from vhil.stack.training import checkpoints, events, isolation, task
 from vhil.stack.training.records import Plan, Rollout, Run, Step
 from vhil.stack.training.settings import Files, as_overrides, settings
@@ -15,10 +16,9 @@ from vhil.stack.training.settings import Files, as_overrides, settings
 _HOOKS = (f"{isolation.__name__}:confine", f"{events.__name__}:watch_engine")
 
 
-def train(plan: Plan, context: Any) -> Run:
+def train(plan: Plan, context: Context) -> Run:
+    """Trains on all the leased devices, with the working directory as the run's folder."""
     files = Files(Path.cwd())
-    metrics_file = context.log_dir / "verl-metrics.jsonl"
-    events_file = context.log_dir / "verl-events.jsonl"
     task.write_prompts(files.prompts, plan.steps * plan.prompts_per_step)
     chosen = settings(
         plan,
@@ -32,8 +32,8 @@ def train(plan: Plan, context: Any) -> Run:
         **os.environ,
         **isolation.environment(files.folder),
         HOOKS_VARIABLE: " ".join([*os.environ.get(HOOKS_VARIABLE, "").split(), *_HOOKS]),
-        events.EVENTS_VARIABLE: str(events_file),
-        "VERL_FILE_LOGGER_PATH": str(metrics_file),
+        events.EVENTS_VARIABLE: str(files.events),
+        "VERL_FILE_LOGGER_PATH": str(files.metrics),
         "HYDRA_FULL_ERROR": "1",
         "RAY_DEDUP_LOGS": "0",
         # verl's workers each need variables of their own, so none of Ray's idle ones would serve.
@@ -43,8 +43,8 @@ def train(plan: Plan, context: Any) -> Run:
     subprocess.run(
         [sys.executable, "-m", "verl.trainer.main_ppo", *overrides], env=environment, check=True
     )
-    steps = [_read_step(plan, files, line["step"], line["data"]) for line in _lines(metrics_file)]
-    return Run(plan, context.dtype, steps, _lines(events_file))
+    steps = [_read_step(plan, files, line["step"], line["data"]) for line in _lines(files.metrics)]
+    return Run(plan, steps, _lines(files.events))
 
 
 def _read_step(plan: Plan, files: Files, number: int, metrics: dict[str, Any]) -> Step:
@@ -53,7 +53,7 @@ def _read_step(plan: Plan, files: Files, number: int, metrics: dict[str, Any]) -
         for line in _lines(files.rollouts / f"{number}.jsonl")
     ]
     update = checkpoints.compare(
-        files.checkpoint(number - 1) if number > 1 else Path(plan.model),
+        files.checkpoint(number - 1) if number > 1 else plan.model,
         files.checkpoint(number),
         [rollout.prompt for rollout in rollouts],
         plan.response_tokens,

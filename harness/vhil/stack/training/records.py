@@ -1,12 +1,15 @@
 """What a training run is asked to do, and what it did. Plain data, for the pytest process too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Plan:
-    model: str
+    model: Path
+    engine: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for the rollout's vLLM engine."""
     sleep: bool = False
     """The rollout sleeps during each update."""
     tool: bool = False
@@ -15,7 +18,8 @@ class Plan:
     prompts_per_step: int = 4
     group_size: int = 4
     response_tokens: int = 32
-    learning_rate: float = 3e-3
+    learning_rate: float = 1e-3
+    """Large enough that one missed update shows; at 3e-3 a tiny policy collapses in four steps."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Update:
     unmoved: list[str]
     """Names of the parameters that kept their values."""
     stale_gap: float
-    """The gap that the next step would show if the rollout kept the older weights."""
+    """Roughly the gap that the next step would show if the rollout kept the older weights."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,6 @@ class Step:
 @dataclass(frozen=True)
 class Run:
     plan: Plan
-    dtype: str
     steps: list[Step]
     events: list[dict[str, Any]]
     """What the engine and the tool were seen to do, in order. Each has a `kind`."""

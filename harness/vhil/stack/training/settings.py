@@ -1,6 +1,7 @@
 """The Hydra overrides of a run. A `+` marks a key that verl's own file leaves out."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ _HERE = Path(__file__).parent
 _ACTOR = "actor_rollout_ref.actor"
 _MODEL = "actor_rollout_ref.model"
 _ROLLOUT = "actor_rollout_ref.rollout"
-# Both hold their text at a token a byte.
+# Each is enough at a token a byte.
 _PROMPT_TOKENS = 896
 _TOOL_EXCHANGE_TOKENS = 160
 _TOOL_SETTINGS = {
@@ -35,6 +36,14 @@ class Files:
     @property
     def prompts(self) -> Path:
         return self.folder / "prompts.jsonl"
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def events(self) -> Path:
+        return self.folder / "events.jsonl"
 
     @property
     def rollouts(self) -> Path:
@@ -91,6 +100,7 @@ def settings(
         # The first makes verl call sleep and wake_up; the second lets them free memory.
         f"{_ROLLOUT}.free_cache_engine": plan.sleep,
         f"+{_ROLLOUT}.enable_sleep_mode": plan.sleep and can_sleep,
+        **{f"+{_ROLLOUT}.engine_kwargs.vllm.{name}": value for name, value in plan.engine.items()},
         **(_TOOL_SETTINGS if plan.tool else {}),
         "trainer.n_gpus_per_node": ranks,
         "trainer.total_training_steps": plan.steps,
@@ -119,5 +129,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(_literal, value)) + "]"
     if isinstance(value, str | Path):
-        return "'" + str(value).replace("'", "\\'") + "'"
+        # Hydra reads a backslash as an escape only in a run that ends at a quote.
+        escaped = re.sub(r"(\\+)(?='|$)", r"\1\1", str(value)).replace("'", r"\'")
+        return f"'{escaped}'"
     return json.dumps(value)

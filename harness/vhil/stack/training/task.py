@@ -20,5 +20,5 @@ def write_prompts(path: Path, count: int) -> None:
 
 
 def compute_score(solution_str: str, **_: Any) -> float:
-    """A hash of the response: it varies within a group, and no policy can collapse onto it."""
+    """A hash of the response, so that it varies within a group whatever the model says."""
     return zlib.crc32(solution_str.encode()) / 2**32
