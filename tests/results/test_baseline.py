@@ -2,7 +2,7 @@ import pytest
 
 from results.building import nodeid, result, shard, write_run
 from vhil.results.baseline import compare
-from vhil.results.folder import read_run
+from vhil.results.folder import read_runs
 from vhil.results.merge import merge
 from vhil.results.records import DeviceRecord, Measurement, Package
 
@@ -14,7 +14,7 @@ def night(tmp_path, day, results, name="", **info):
 
 def compared(tmp_path, results, **info):
     write_run(tmp_path / "now", results, **info)
-    (comparison,) = compare(merge(read_run(tmp_path / "now")), read_run(tmp_path / "history"))
+    (comparison,) = compare(merge(read_runs(tmp_path / "now")), read_runs(tmp_path / "history"))
     return comparison
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from results.building import nodeid, result, write_run
 from vhil.errors import MachineFault, UsageError
-from vhil.results.folder import append_result, read_run, read_target, write_info, writing
+from vhil.results.folder import append_result, read_run, read_runs, read_target, write_info, writing
 from vhil.results.records import Outcome, RunInfo
 
 
@@ -90,8 +90,15 @@ def test_runs_are_found_at_depth_and_once(tmp_path):
     (tmp_path / "job" / "reports" / "latest").symlink_to("run-1")
     (tmp_path / "job" / "loop").symlink_to(tmp_path)
 
-    assert [run.folder.resolve() for run in read_run(tmp_path)] == [folder]
-    assert [run.folder for run in read_run(folder)] == [folder]
+    assert [run.folder.resolve() for run in read_runs(tmp_path)] == [folder]
+    assert [run.folder for run in read_runs(folder)] == [folder]
+
+
+def test_a_run_does_not_take_in_earlier_ones_under_its_folder(tmp_path):
+    write_run(tmp_path / "run-1", [result(outcome="failed")])
+    folder = write_run(tmp_path, [result()])
+
+    assert [run.folder for run in read_run(tmp_path)] == [folder]
 
 
 def test_fields_from_a_later_vhil_of_the_same_format_are_ignored(tmp_path):

@@ -76,8 +76,8 @@ def test_shards_that_do_not_add_up_are_refused(tmp_path, gate, second, info, rea
 
 
 def test_a_shard_whose_machine_was_unfit_is_worth_a_retry(tmp_path, gate):
-    write_run(tmp_path / "one", [A], shard=shard(1, 2, [A, B]))
-    unfit = {"shard": Shard(index=2, count=2), "problems": problem(75), "packages": {}}
+    write_run(tmp_path / "one", [A], shard=shard(1, 2, [A, B]), command=["1/2"])
+    unfit = {"shard": Shard(), "problems": problem(75), "packages": {}}
     write_run(tmp_path / "two", [], **unfit)
     assert gate("one", "two").code == 75
 
@@ -146,13 +146,15 @@ def test_flaky_tests_can_be_allowed(tmp_path, gate):
 
 def test_part_of_a_tier_is_said_to_be_so_and_is_not_enough_for_require(tmp_path, gate):
     tier = {"profile_suites": ["device", "weight_sync"]}
-    write_run(tmp_path / "part", [A], **tier)
-    write_run(tmp_path / "rest", [result(suite="device")], **tier)
+    write_run(tmp_path / "part", [A], required_suites=["weight_sync"], **tier)
+    write_run(tmp_path / "rest", [result(suite="device")], required_suites=["device"], **tier)
+    write_run(tmp_path / "filtered", [A, result(suite="device")], **tier)
     write_run(tmp_path / "changed", [A], selection_reasons=["a.py can affect weight_sync"], **tier)
 
-    assert "not the whole tier: the profile also requires device" in gate("part").text
+    assert "not the whole tier: the profile requires all of device" in gate("part").text
     assert gate("part").code == 0
     assert gate("part", "--require", "cpu").code == 1
+    assert gate("filtered", "--require", "cpu").code == 1
     assert gate("part", "rest", "--require", "cpu").code == 0
     assert gate("changed", "--require", "cpu").code == 0
 

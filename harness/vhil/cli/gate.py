@@ -8,7 +8,7 @@ from pathlib import Path
 from vhil.results import gate_folder
 from vhil.results.baseline import compare, describe
 from vhil.results.console import closing_text
-from vhil.results.folder import TargetRun, read_run
+from vhil.results.folder import TargetRun, read_runs
 from vhil.results.reports import publish
 from vhil.results.text import one_line
 from vhil.results.verdict import judge
@@ -73,7 +73,7 @@ def _gate(args: argparse.Namespace) -> int:
 
 def _read(dirs: Sequence[Path], besides: Sequence[TargetRun]) -> list[TargetRun]:
     """Each run once, though it be named twice or reached by a link."""
-    runs = {run.folder.resolve(): run for folder in dirs for run in read_run(folder)}
+    runs = {run.folder.resolve(): run for folder in dirs for run in read_runs(folder)}
     for run in besides:
         runs.pop(run.folder.resolve(), None)
     return list(runs.values())

@@ -20,7 +20,7 @@ def gaps(target: Target, gate: bool) -> Iterator[str]:
 
 
 def unselected_suites(target: Target) -> list[str]:
-    """Those that the profile requires and the command line left out."""
+    """Those that the profile requires and the command line left out, wholly or in part."""
     if any(map(_stopped, target.runs)):
         return []
     infos = [run.info for run in target.runs]
@@ -31,7 +31,7 @@ def unselected_suites(target: Target) -> list[str]:
         for suite in info.profile_suites
     }
     selected = {suite for info in infos for suite in info.required_suites}
-    return sorted(wanted - selected - {result.suite for result in target.results})
+    return sorted(wanted - selected)
 
 
 def stack_of(info: RunInfo) -> dict[str, str]:
@@ -64,19 +64,20 @@ def _unfinished(target: Target) -> Iterator[str]:
 
 def _lost_shards(target: Target) -> Iterator[str]:
     plans: dict[tuple[str, int], list[RunInfo]] = {}
-    unplanned: set[tuple[int, int]] = set()
+    # Stopped before it had a plan, a run may stand for any shard, and has given its own reason.
+    unplanned = 0
     for run in target.runs:
         shard = run.info.shard
         if _stopped(run) and not run.info.planned:
-            unplanned.add((shard.index, shard.count))
+            unplanned += 1
         elif not run.info.nothing_affected:
             plans.setdefault((shard.plan_hash, shard.count), []).append(run.info)
 
     for (whole, shards), infos in plans.items():
         absent = set(range(1, shards + 1)) - {info.shard.index for info in infos}
-        lost = [f"{index}/{shards}" for index in sorted(absent) if (index, shards) not in unplanned]
         planned = {test.nodeid for info in infos for test in info.planned}
-        if lost:
+        if len(absent) > unplanned:
+            lost = [f"{index}/{shards}" for index in sorted(absent)]
             message = f"no result for shard {some(lost, 10)}"
             if len(plans) > 1:
                 message += (

@@ -91,8 +91,21 @@ def read_target(target_dir: Path) -> TargetRun:
 
 
 def read_run(run_dir: Path) -> list[TargetRun]:
+    """One run's targets, and not those of earlier runs that lie under the same folder."""
+    return _read_targets(run_dir, depth=1)
+
+
+def read_runs(top: Path) -> list[TargetRun]:
     """Reads a run folder, one target's folder, or a folder of run folders."""
-    folders = _find_targets(run_dir)
+    return _read_targets(top, _SEARCH_DEPTH)
+
+
+def is_target(folder: Path) -> bool:
+    return (folder / INFO).exists() or (folder / RESULTS).exists()
+
+
+def _read_targets(run_dir: Path, depth: int) -> list[TargetRun]:
+    folders = _find_targets(run_dir, depth)
     if not folders:
         raise UsageError(
             f"{run_dir} is not a run folder: it holds no <target>/{INFO}. "
@@ -101,21 +114,21 @@ def read_run(run_dir: Path) -> list[TargetRun]:
     return [read_target(folder) for folder in folders]
 
 
-def _find_targets(top: Path) -> list[Path]:
+def _find_targets(top: Path, depth: int) -> list[Path]:
     """The target folders at or under `top`, each once however many links lead to it."""
     found: list[Path] = []
     seen: set[Path] = set()
     level = [top]
     try:
-        for _ in range(_SEARCH_DEPTH + 1):
+        for level_number in range(depth + 1):
             below: list[Path] = []
             for folder in level:
                 if folder.resolve() in seen:
                     continue
                 seen.add(folder.resolve())
-                if (folder / INFO).exists() or (folder / RESULTS).exists():
+                if is_target(folder):
                     found.append(folder)
-                else:
+                elif level_number < depth:
                     below += sorted(p for p in folder.iterdir() if p.is_dir() and p.name[0] != ".")
             level = below
     except OSError as error:

@@ -81,7 +81,7 @@ def _refuse_run_folders(out: Path, folders: Mapping[str, Path], inputs: Sequence
     runs = [] if out == DEFAULT else [folder.resolve() for folder in inputs if _is_run(folder)]
     for written in (folder.resolve() for folder in (out, *folders.values())):
         within = (written, *written.parents)
-        if _is_run(written) or any(map(_is_target, within)) or set(within) & set(runs):
+        if _is_run(written) or any(map(_holds_our_run, within)) or set(within) & set(runs):
             raise UsageError(
                 f"--out {out} would write in a run folder, and the gate never changes one. "
                 "Choose another --out."
@@ -89,10 +89,11 @@ def _refuse_run_folders(out: Path, folders: Mapping[str, Path], inputs: Sequence
 
 
 def _is_run(folder: Path) -> bool:
-    return any(map(_is_target, folder.glob("*")))
+    return any(map(_holds_our_run, folder.glob("*")))
 
 
-def _is_target(folder: Path) -> bool:
+def _holds_our_run(folder: Path) -> bool:
+    """By content, since other programs leave a `run.json` or `results.jsonl` about too."""
     try:
         return b'"format_version"' in (folder / INFO).read_bytes()
     except OSError:

@@ -54,10 +54,8 @@ def _retries(later: TargetRun, run: TargetRun) -> bool:
     codes = {problem.exit_code for problem in old.problems}
     if ExitCode.REGRESSION in codes or not (codes or run.cut_off or old.finished is None):
         return False
-    if (old.shard.index, old.shard.count) != (new.shard.index, new.shard.count):
-        return False
     if old.planned:
-        return old.planned == new.planned
+        return (old.shard, old.planned) == (new.shard, new.planned)
     # It ended before it had a plan, so only its command says what it was for.
     return old.tier == new.tier and _job(old.command) == _job(new.command)
 

@@ -144,7 +144,7 @@ def _limits(target: Target) -> Iterator[Finding]:
 
 def _partial(target: Target, required: bool) -> Iterator[Finding]:
     if left_out := completeness.unselected_suites(target):
-        message = f"not the whole tier: the profile also requires {', '.join(left_out)}"
+        message = f"not the whole tier: the profile requires all of {', '.join(left_out)}"
         yield Finding(target.name, message, ExitCode.REGRESSION if required else ExitCode.OK)
 
 

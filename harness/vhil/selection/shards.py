@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from vhil.errors import UsageError
-from vhil.results.folder import read_run
+from vhil.results.folder import read_runs
 from vhil.results.records import Outcome
 
 _MOST_SHARDS = 10_000
@@ -61,7 +61,7 @@ def read_durations(run_dirs: Iterable[Path], target: str) -> dict[str, float]:
     """Each test's median seconds on `target`. A failure may be a hang, so it does not count."""
     seconds: dict[str, list[float]] = {}
     for run_dir in run_dirs:
-        for run in read_run(Path(run_dir)):
+        for run in read_runs(Path(run_dir)):
             if run.info.target != target:
                 continue
             for result in run.results:
