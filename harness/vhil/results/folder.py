@@ -37,12 +37,12 @@ class TargetRun:
 
 
 def write_info(target_dir: Path, info: RunInfo) -> None:
-    write_file(target_dir / INFO, _encode(info, indent=1))
+    write_file(target_dir / INFO, encode(info, indent=1))
 
 
 def append_result(target_dir: Path, result: Result) -> None:
     """Adds a whole line or nothing. Several processes may append at once."""
-    line, path = _encode(result), target_dir / RESULTS
+    line, path = encode(result), target_dir / RESULTS
     with writing(path), path.open("ab", buffering=0) as journal:
         fcntl.flock(journal, fcntl.LOCK_EX)
         size = os.fstat(journal.fileno()).st_size
@@ -189,7 +189,7 @@ def _first(error: ValidationError) -> str:
     return one_line(f"{field}: {first['msg']}" if field else first["msg"])
 
 
-def _encode(record: BaseModel, indent: int | None = None) -> bytes:
+def encode(record: BaseModel, indent: int | None = None) -> bytes:
     text = json.dumps(_plain(record), ensure_ascii=False, indent=indent)
     return text.encode(errors="replace") + b"\n"
 
