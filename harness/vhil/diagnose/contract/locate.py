@@ -1,6 +1,7 @@
 """Finds a package's source from what the user typed, without importing it."""
 
 import re
+from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,14 +19,14 @@ _NOT_THE_PRODUCT = {"benchmarks", "docs", "examples", "recipe", "scripts", "test
 
 def locate(given: str, usual: str | None = None) -> Release:
     """`usual` names the package to choose in a folder that holds several."""
-    path = Path(given).expanduser()
     # A bare name means the installed package even beside a folder of that name, as in a checkout.
     if re.fullmatch(r"[^\W\d][\w-]*", given) and (folder := _installed(given)):
         return _release(folder)
-    if given and path.is_dir():
-        return _release(_package_in(path.resolve(), usual))
-    if path.is_file():
-        return _release(_package_in(wheels.unpack(path), usual))
+    with suppress(OSError, RuntimeError):  # Not a usable path.
+        if given and (path := Path(given).expanduser()).exists():
+            return _release(
+                _package_in(path.resolve() if path.is_dir() else wheels.unpack(path), usual)
+            )
     try:
         wanted = Requirement(given)
     except InvalidRequirement:

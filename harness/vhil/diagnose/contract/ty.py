@@ -35,7 +35,7 @@ python-version = "3.12"
 python-platform = "linux"
 root = ["."]
 """
-_CANARY = "class A: ...\ndef f(a: A):\n    a\n"
+_CANARY = "vhil-canary.py"
 
 
 class TypeServer:
@@ -57,9 +57,22 @@ class TypeServer:
         }
         self._request("initialize", [client])
         self._send({"method": "initialized", "params": {}})
-        self.open("canary.py", _CANARY)
-        if self.type_definitions("canary.py", [(3, 4)]) != [[("canary.py", 1)]]:
-            raise self._broken("it cannot infer the simplest type")
+
+    def prove(self, packages: Sequence[str]) -> None:
+        """A server that answers nothing would make every package look clean."""
+        lines = [
+            "class A: ...",
+            "a = A()",
+            *(f"import {name}" for name in packages),
+            "a",
+            *packages,
+        ]
+        self.open(_CANARY, "\n".join(lines))
+        expected = [_CANARY, *(f"{name}/__init__.py" for name in packages)]
+        asked = [(len(lines) - index, 0) for index in reversed(range(len(expected)))]
+        answers = self.type_definitions(_CANARY, asked)
+        if [file for places in answers for file, _ in places] != expected:
+            raise self._broken("it cannot find the packages or infer the simplest type")
 
     def open(self, file: str, text: str) -> None:
         """Makes ty read `text` in place of the file."""
@@ -157,7 +170,9 @@ def type_server(packages: Sequence[Path]) -> Iterator[TypeServer]:
         deadline.start()
         with suppress(BrokenPipeError), process:
             try:
-                yield TypeServer(process, root)
+                server = TypeServer(process, root)
+                server.prove([package.name for package in packages])
+                yield server
             finally:
                 deadline.cancel()
                 process.kill()

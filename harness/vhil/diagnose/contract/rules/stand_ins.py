@@ -100,10 +100,11 @@ def _is_replaced(survey: Survey, owner: Symbol, module: Module, call: ast.Call) 
         return False
     if caller in survey.values.replaced:
         return True
-    ancestors = survey.classes.mro(owner)
+    ancestors = survey.classes.mro(owner) if owner.is_class else []
     if not any(ancestor.node is module.parent(caller) for ancestor in ancestors):
         return False
-    override = (survey.classes.member(owner, caller.name) or [None])[-1]
-    if override is None or survey.names.is_provided(override):
-        return False
-    return f"super().{caller.name}(" not in ast.unparse(override.node)
+    return any(
+        not survey.names.is_provided(override)
+        and f"super().{caller.name}(" not in ast.unparse(override.node)
+        for override in survey.classes.member(owner, caller.name) or ()
+    )

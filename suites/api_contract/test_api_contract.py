@@ -1,0 +1,46 @@
+"""What verl and vllm-ascend use of vLLM is there, read from the source without running any."""
+
+from functools import cache
+
+import pytest
+
+from vhil.diagnose.contract import Kind, Report, check, locate
+
+pytestmark = pytest.mark.premerge
+each_kind = pytest.mark.parametrize("kind", list(Kind), ids=[kind.value for kind in Kind])
+
+
+@cache
+def report_on(consumer: str) -> Report:
+    return check(locate(consumer), locate("vllm"))
+
+
+def assert_no_drift(report: Report, kind: Kind, record) -> None:
+    findings = [finding for finding in report.findings if finding.kind is kind]
+    unguarded = [finding for finding in findings if not finding.guarded]
+    record.evidence(
+        consumer=str(report.consumer),
+        provider=str(report.provider),
+        uses_checked=report.uses[kind],
+        unguarded=len(unguarded),
+        guarded=len(findings) - len(unguarded),
+    )
+    # Known issues match the first line, so it names every finding and nothing that varies.
+    labels = ", ".join(sorted({finding.label for finding in unguarded}))
+    if unguarded:
+        raise AssertionError("\n".join([f"API drift: {labels}", *map(str, unguarded)]))
+    # Some releases of verl override and patch nothing; all of them import, read and call.
+    if kind not in (Kind.OVERRIDE, Kind.PATCH):
+        assert report.uses[kind], f"no {kind.value} of {report.provider} was found to check"
+
+
+@pytest.mark.needs("verl")
+@each_kind
+def test_verl_fits_vllm(kind, record):
+    assert_no_drift(report_on("verl"), kind, record)
+
+
+@pytest.mark.ascend
+@each_kind
+def test_vllm_ascend_fits_vllm(kind, record):
+    assert_no_drift(report_on("vllm-ascend"), kind, record)
