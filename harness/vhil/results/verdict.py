@@ -151,7 +151,8 @@ def _partial(target: Target, required: bool) -> Iterator[Finding]:
 def _notes(target: Target) -> Iterator[str]:
     for run in target.runs:
         if run.info.nothing_affected:
-            yield f"nothing was affected: {run.info.nothing_affected}"
+            why = "" if run.info.selection_reasons else f": {run.info.nothing_affected}"
+            yield f"nothing was affected, so no test ran{why}"
         yield from run.info.warnings
     for run in target.replaced:
         yield f"a retry replaced the unfinished run in {run.folder}"
