@@ -39,6 +39,9 @@ PROVIDER = {
             model: str
             port: int = 0
             derived: int = field(init=False)
+            @classmethod
+            def from_args(cls, args):
+                return cls(**args)
         class Params(msgspec.Struct):
             max_tokens: int = 16
     """,
@@ -51,7 +54,7 @@ PROVIDER = {
             def load(self, weight, name=None): ...
             def unused(self, extra=None): ...
             @property
-            def size(self): ...
+            def size(self) -> int: ...
         class Foreign(Base): ...
         class Quant:
             def apply(self, x): ...
@@ -76,6 +79,8 @@ PROVIDER = {
             async def sleep(self, level): ...
             @abstractmethod
             async def wake_up(self): ...
+            def tasks(self):
+                raise NotImplementedError
         class Engine(Client):
             config: Config
             @classmethod

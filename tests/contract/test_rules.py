@@ -29,6 +29,7 @@ CASES = {
                 await self.engine.sleep(1)
                 await self.engine.drain()  # !Engine.drain
                 await self.engine.wake_up()  # !Engine.wake_up
+                self.engine.tasks()  # !Engine.tasks
                 print("é", self.engine.config.host)  # !Config.host
                 print("é", current().config.model, current().gone)  # !Engine.gone
                 getattr(self.engine, "by_name")  # !Engine.by_name
@@ -54,12 +55,33 @@ CASES = {
             thing = object()
             thing.third
     """,
+    "untyped_factory": """
+        from vllm.config import Config
+        config = Config.from_args({})
+        config.model, config.host  # !Config.host
+        Config.from_args({}).dtype  # !Config.dtype
+    """,
+    "alternative_imports": """
+        try:
+            from vllm.layers import repack
+        except ImportError:
+            repack = None
+        repack(1)  # !layers.repack(bits)
+        def run(on_vllm):
+            if on_vllm:
+                from vllm.layers import Layer
+                Layer()  # !layers.Layer(size)
+            else:
+                from sglang import Layer
+                Layer()
+    """,
     "members_from_elsewhere": """
         from vllm.config import Mode
         from vllm.layers import Foreign, Layer, Quant
         def run(layer: Layer, foreign: Foreign, quant: Quant):
             layer.named_parameters(), layer.cache, foreign.anything, quant.block, Mode.FULL.value
             layer.bias  # !Layer.bias
+            layer.size()  # !Layer.size
             Mode.PIECEWISE  # !Mode.PIECEWISE
             quant.apply(1, scale=2)
     """,

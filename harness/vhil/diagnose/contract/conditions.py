@@ -95,11 +95,9 @@ class Conditions:
         if not name or not isinstance(test.ops[0], ast.In | ast.NotIn):
             return None
         present = needed == isinstance(test.ops[0], ast.In)
-        if present and name == _missing(use):
-            return "signature check"
         inspected = _inspected(module, test.comparators[0], depth=3)
         if inspected is None:
-            return None
+            return "signature check" if present and name == _missing(use) else None
         values = self._survey.values
         found = values.definitions(module, inspected)
         if not found and isinstance(inspected, ast.Attribute):

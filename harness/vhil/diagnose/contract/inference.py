@@ -19,10 +19,10 @@ class Inference:
         self._answers: dict[ast.AST, list[Symbol]] = {}
         self._classes_by_place: dict[tuple[str, int], Symbol | None] = {}
 
-    def show(self, modules: list[Module], hosts: Mapping[ast.AST, Symbol]) -> None:
+    def show(self, modules: list[Module], hints: Mapping[ast.AST, Symbol]) -> None:
         """All at once, since each file that ty is shown makes it forget what it has inferred."""
         for module in modules:
-            self._overlays[module] = Overlay(module, hosts)
+            self._overlays[module] = Overlay(module, hints)
             self._server.open(module.file, self._overlays[module].text)
 
     def classes_of(self, module: Module, node: ast.expr) -> list[Symbol]:

@@ -116,6 +116,8 @@ class Names:
                 here = scope is next(module.scopes(node))
             if here:
                 bindings = [b for b in bindings if (b.statement.end_lineno or 0) < node.lineno]
+            if len(bindings) > 1 and module.package is self.consumer:
+                bindings = self._alternatives(module, node, bindings)
             return self._follow_all(module, node.id, bindings) or []
         if isinstance(node, ast.Attribute):
             return [
@@ -125,6 +127,26 @@ class Names:
                 for symbol in self.member(owner.module, node.attr) or ()
             ]
         return []
+
+    def _alternatives(
+        self, module: Module, node: ast.Name, bindings: list[Binding]
+    ) -> list[Binding]:
+        """Of the bindings that can reach `node`, those from the provider if the rest stand in."""
+        ancestors = {child for child, _ in module.lineage(node)}
+        for index in reversed(range(len(bindings))):
+            parent = module.parent(statement := bindings[index].statement)
+            blocks = (getattr(parent, name, ()) for name in ("body", "orelse"))
+            if any(statement in block and not ancestors.isdisjoint(block) for block in blocks):
+                bindings = bindings[index:]
+                break
+        if not all(b.alias or isinstance(b.value, ast.Constant) for b in bindings):
+            return bindings
+        provided = [
+            b
+            for b in bindings
+            if any(map(self.is_provided, self._follow(module, node.id, b) or ()))
+        ]
+        return provided or bindings
 
 
 def module_symbol(module: Module) -> Symbol:

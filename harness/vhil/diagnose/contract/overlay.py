@@ -12,14 +12,13 @@ _NAMED = b"(_vhil:="
 
 
 class Overlay:
-    """`hosts` gives the provider's class that a function or class becomes part of at run time."""
-
-    def __init__(self, module: Module, hosts: Mapping[ast.AST, Symbol]) -> None:
+    def __init__(self, module: Module, hints: Mapping[ast.AST, Symbol]) -> None:
+        """`hints` gives the class that a function or class joins, or that a call makes."""
         # Under `hasattr`, ty takes the attribute on trust and forgets the object's class.
         self._lines = re.sub(r"\bhasattr\(", "has_att(", module.text).encode().split(b"\n")
         self._insertions: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
         self._named: dict[ast.AST, int] = {}
-        self._imports: list[str] = []
+        self._imports = ["from typing import cast as _vhil_cast"]
         for attribute in module.nodes(ast.Attribute):
             value = attribute.value
             # ty tells the type of a name, but of a call only what is called.
@@ -28,9 +27,9 @@ class Overlay:
                 if not any(isinstance(parent, ast.JoinedStr) for parent in ancestors):
                     self._named[value] = self._insert(value.lineno, value.col_offset, _NAMED)
                     self._insert(value.end_lineno or 0, value.end_col_offset or 0, b")")
-        for node, host in hosts.items():
+        for node, host in hints.items():
             if module.parent(node):
-                self._graft(node, host)
+                self._hint(node, host)
 
     def _insert(self, line: int, column: int, text: bytes) -> int:
         """Returns how many bytes were inserted at the same place before."""
@@ -38,12 +37,15 @@ class Overlay:
         self._insertions[line].append((column, text))
         return before
 
-    def _graft(self, node: ast.AST, host: Symbol) -> None:
+    def _hint(self, node: ast.AST, host: Symbol) -> None:
         alias = f"_vhil_host{len(self._imports)}"
         self._imports.append(f"from {host.module.name} import {host.short_name} as {alias}")
         if isinstance(node, Function) and node.args.args and not node.args.args[0].annotation:
             first = node.args.args[0]
             self._insert(first.lineno, first.end_col_offset or 0, f": {alias}".encode())
+        elif isinstance(node, ast.Call):
+            self._insert(node.lineno, node.col_offset, f"_vhil_cast({alias}, ".encode())
+            self._insert(node.end_lineno or 0, node.end_col_offset or 0, b")")
         elif isinstance(node, ast.ClassDef):
             header = re.match(rb"\s*class \w+(?=:)", self._lines[node.lineno - 1])
             if header:

@@ -38,7 +38,13 @@ class Values:
     def infer(self, modules: list[Module]) -> None:
         """Has the type of every object with an attribute worked out, which is faster in bulk."""
         grafted = {cls.node: host for cls, host in self.classes.grafted.items()}
-        self._inference.show(modules, {**grafted, **self.patched_into})
+        made: dict[ast.AST, Symbol] = {
+            call: cls
+            for module in modules
+            for call in module.nodes(ast.Call)
+            if (cls := self._made_by_factory(module, call))
+        }
+        self._inference.show(modules, {**grafted, **self.patched_into, **made})
         for module in modules:
             owners = (attribute.value for attribute in module.nodes(ast.Attribute))
             self._inference.ask(module, [o for o in owners if self._evident(module, o) is None])
@@ -97,6 +103,18 @@ class Values:
             return [Value(symbol) for symbol in found]
         if isinstance(node, ast.Name) and (cls := self._class_of_self(module, node)):
             return [Value(cls, instance=True)]
+        return None
+
+    def _made_by_factory(self, module: Module, call: ast.Call) -> Symbol | None:
+        """ty takes nothing from a function with no return type, such as `from_cli_args`."""
+        if not isinstance(call.func, ast.Attribute):
+            return None
+        for cls in self.definitions(module, call.func.value):
+            for method in self.member(Value(cls), call.func.attr) or ():
+                node = method.node
+                is_bare = isinstance(node, ast.FunctionDef) and not node.returns
+                if is_bare and "classmethod" in decorators(node) and " cls(" in ast.unparse(node):
+                    return cls
         return None
 
     def _super(self, module: Module, call: ast.Call) -> list[Value]:

@@ -5,8 +5,8 @@ import re
 
 from vhil.diagnose.contract.classes import is_abstract
 from vhil.diagnose.contract.findings import Kind
-from vhil.diagnose.contract.names import visible
-from vhil.diagnose.contract.source import Function, Module, last_name, string
+from vhil.diagnose.contract.names import Symbol, visible
+from vhil.diagnose.contract.source import Function, Module, last_name, statements, string
 from vhil.diagnose.contract.survey import Survey
 from vhil.diagnose.contract.values import Value
 
@@ -36,7 +36,9 @@ def _check_read(survey: Survey, module: Module, node: ast.expr, owner: ast.expr,
         what = f": `{blamed.short_name}` is a function" if isinstance(blamed.node, Function) else ""
         survey.report(Kind.ATTRIBUTE, module, node, symbol, f"does not exist{what}")
     elif all(_never_implemented(survey, value, name) for value in values):
-        survey.report(Kind.ATTRIBUTE, module, node, symbol, "is not implemented, only abstract")
+        survey.report(
+            Kind.ATTRIBUTE, module, node, symbol, "is declared by a base class, but not implemented"
+        )
 
 
 def _check_setting(survey: Survey, module: Module, node: ast.Attribute) -> None:
@@ -115,10 +117,19 @@ def _owners_set(module: Module, name: str) -> list[ast.expr]:
 
 
 def _never_implemented(survey: Survey, value: Value, name: str) -> bool:
-    if not value.instance or value.inherited or not survey.names.is_provided(value.symbol):
-        return False
-    found = survey.values.member(value, name)
-    if not found or not all(map(is_abstract, found)):
-        return False
+    """Whether only an ancestor's placeholder is left of a method."""
     classes = survey.classes
-    return not classes.own(value.symbol, name) and not classes.descendants(value.symbol)
+    cls = classes.grafted.get(value.symbol, value.symbol)
+    if not value.instance or value.inherited or not survey.names.is_provided(cls):
+        return False
+    if not _is_placeholder(survey.values.member(value, name)) or classes.own(cls, name):
+        return False
+    return all(_is_placeholder(classes.member(heir, name)) for heir in classes.descendants(cls))
+
+
+def _is_placeholder(found: list[Symbol] | None) -> bool:
+    def only_raises(node: ast.AST) -> bool:
+        steps = [step for step in statements(node) if not isinstance(step, ast.Expr)]
+        return [last_name(getattr(step, "exc", None)) for step in steps] == ["NotImplementedError"]
+
+    return bool(found) and all(is_abstract(s) or only_raises(s.node) for s in found or ())

@@ -1,6 +1,7 @@
 """Calls, bound to the provider's signatures."""
 
 import ast
+import re
 from collections.abc import Iterable
 
 from vhil.diagnose.contract import signatures
@@ -14,6 +15,8 @@ from vhil.diagnose.contract.values import Value, names_a_class
 Callee = tuple[Symbol, Signature | None]
 Keywords = dict[str, ast.expr | ast.keyword]
 
+_PLAIN_TYPES = {"None", "bool", "int", "float", "str", "list", "dict", "set", "tuple"}
+
 
 def check(survey: Survey, module: Module) -> None:
     for call in module.nodes(ast.Call):
@@ -26,7 +29,7 @@ def check(survey: Survey, module: Module) -> None:
         positional = [arg for arg in call.args if not isinstance(arg, ast.Starred)]
         passed = Arguments(len(positional), list(keywords), is_open or positional != call.args)
         if not all(_refuses(callee, passed) for callee in callees):
-            _check_awaiting(survey, module, call, [symbol for symbol, _ in callees])
+            _check_kind(survey, module, call, [symbol for symbol, _ in callees])
         elif not _is_patched(survey, module, callees[0][0]) and _refused_by_heirs(
             survey, module, call, passed
         ):
@@ -158,14 +161,24 @@ def dictionary_keys(module: Module, node: ast.expr) -> tuple[Keywords, bool]:
     return keys, is_open
 
 
-def _check_awaiting(survey: Survey, module: Module, call: ast.Call, found: list[Symbol]) -> None:
+def _check_kind(survey: Survey, module: Module, call: ast.Call, found: list[Symbol]) -> None:
     parent = module.parent(call)
     nodes = [symbol.node for symbol in found]
-    if isinstance(parent, ast.Await) and all(map(_gives_no_awaitable, nodes)):
+    if all(map(_is_plain_property, nodes)):
+        survey.report(Kind.CALL, module, call, found[0].name, "is called, but is a property")
+    elif isinstance(parent, ast.Await) and all(map(_gives_no_awaitable, nodes)):
         survey.report(Kind.CALL, module, call, found[0].name, "is awaited, but is not async")
     elif isinstance(parent, ast.Expr) and all(isinstance(n, ast.AsyncFunctionDef) for n in nodes):
         complaint = "is async and is not awaited, so it never runs"
         survey.report(Kind.CALL, module, call, found[0].name, complaint)
+
+
+def _is_plain_property(node: ast.AST) -> bool:
+    """A property whose value cannot be called."""
+    if not isinstance(node, Function) or not decorators(node) & signatures.PROPERTIES:
+        return False
+    declared = re.findall(r"\w+", ast.unparse(node.returns)) if node.returns else []
+    return bool(declared) and declared[0] in _PLAIN_TYPES
 
 
 def _gives_no_awaitable(node: ast.AST) -> bool:
