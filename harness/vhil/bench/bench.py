@@ -14,11 +14,13 @@ from vhil.bench.station import Station
 from vhil.checks.record import Record
 from vhil.devices.leases import Lease
 from vhil.devices.protocol import DeviceEvent
-from vhil.process.child import Child
+from vhil.process.child import Child, gather
+from vhil.process.messages import Call
 from vhil.profiles.choose import Target
 from vhil.stack.preload import TORCH, TRANSFORMERS
 
 _IDLE_CHECK_SECONDS = 0.5
+_CONFIRM = "vhil.stack.context:confirm_devices"
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Trial:
     log_dir: Path
     blocking: bool = False
     """Launches are synchronous, so that an error names its own operator."""
+    preload: tuple[str, ...] = TORCH
+    """What this test's children will import."""
     record: Record = field(default_factory=Record)
     logs: dict[Path, int] = field(default_factory=dict)
     """Each log, and the offset at which this test's part begins."""
@@ -115,7 +119,7 @@ class Bench:
     def start(
         self,
         name: str,
-        preload: tuple[str, ...] = TORCH,
+        preload: tuple[str, ...] | None = None,
         stock: bool = False,
         environment: Mapping[str, str] | None = None,
     ) -> Child:
@@ -124,7 +128,7 @@ class Bench:
         blocking = self.target.plugin.blocking_environment if self.trial.blocking else {}
         variables = {**blocking, **(environment or {})}
         lease, log_dir = self._lease(), self.trial.log_dir
-        child = self.nursery.start(name, log_dir, lease, preload, stock, variables)
+        child = self.nursery.start(name, log_dir, lease, preload or self.trial.preload, stock, variables)
         self._children.append(child)
         self.trial.logs[child.log] = 0
         return child
@@ -144,16 +148,27 @@ class Bench:
     def run(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a function on this test's devices, in a child that such calls share."""
         __tracebackhide__ = True
-        key = "operators"
+        key = "operators", self.trial.preload
         tenant = next((t for t in self._tenants if t.key == key and not t.child.closed), None)
-        tenant = tenant or self.share(key, lambda: self.start_confirmed(key))
+        tenant = tenant or self.share(key, lambda: self.start_confirmed("operators"))
         timeout = kwargs.pop("timeout", None) or self.limits.call_seconds
         return tenant.child.call(function, *args, timeout=timeout, **kwargs)
+
+    def run_together(self, calls: Sequence[tuple[Any, ...]], **options: Any) -> list[Any]:
+        """Makes each `(function, *args)` call at once in a new child, with `start`'s options."""
+        __tracebackhide__ = True
+        children = [self.start("workload", **options) for _ in calls]
+        gather([(child, Call(_CONFIRM, (), {})) for child in children], self.limits.start_seconds)
+        work = [Call(function, tuple(args), {}) for function, *args in calls]
+        results = gather(list(zip(children, work, strict=True)), self.limits.call_seconds)
+        for child in children:
+            child.close()
+        return results
 
     def start_confirmed(self, name: str, **options: Any) -> Child:
         """As `start`, and the child has seen that it has the devices that were leased."""
         child = self.start(name, **options)
-        child.call("vhil.stack.context:confirm_devices", timeout=self.limits.start_seconds)
+        child.call(_CONFIRM, timeout=self.limits.start_seconds)
         return child
 
     def run_on_host(self, function: str, *args: Any) -> Any:

@@ -46,8 +46,8 @@ class Engine:
         self._tenant.reusable = not spec.stock
         shared = self._tenant.state is not None
         if shared:
-            self._call("control", "reset_prefix_cache")
             self.wait_until_idle()
+            self.forget_prefixes()
         else:
             self._start()
         self.activity()
@@ -88,6 +88,9 @@ class Engine:
             assert time.monotonic() < deadline, "the engine keeps running with no request left"
             before = now
             time.sleep(_QUIET_SECONDS)
+
+    def forget_prefixes(self) -> None:
+        self._call("control", "reset_prefix_cache")
 
     def weights(self) -> list[dict[str, str]]:
         """For each rank, a digest of every parameter and buffer."""

@@ -22,15 +22,17 @@ _NO_GRAPH_CACHES = {
 }
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # Inherited from a surrounding job, these would join a child to it.
-_NOT_INHERITED = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "RAY_ADDRESS", "VLLM_PORT"}
-_NOT_INHERITED_PREFIXES = ("PYTEST_", "VERL_RAY_JOB_ID", "VERL_REPLICA_RANK")
+_NOT_INHERITED = {
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "RAY_ADDRESS"),
+    *("VLLM_PORT", "VLLM_API_KEY", "VERL_RAY_JOB_ID", "VERL_REPLICA_RANK"),
+}
 
 
 def base_environment(target: Target) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
+        if name not in _NOT_INHERITED and not name.startswith("PYTEST_")
     }
     return {
         # Built kernels are keyed by their generated code, so they are safe to keep.

@@ -1,6 +1,6 @@
 """What an engine produced, and what the reference expects of the same tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,8 +21,23 @@ def prompts(count: int, length: int = 24, seed: int = 0) -> list[list[int]]:
     ]
 
 
+def as_arrays(
+    tokens: Sequence[int], rows: Sequence[Mapping[int, float]]
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """A `Generation`'s `top_ids` and `logprobs`, from each position's log-probabilities by token."""
+    width = min(map(len, rows), default=0)
+    tops = [
+        sorted(row.items(), key=lambda item: item[0] != token)[:width]
+        for token, row in zip(tokens, rows, strict=False)
+    ]
+    top_ids = np.array([[token for token, _ in row] for row in tops], dtype=np.int64)
+    return top_ids, np.array([[value for _, value in row] for row in tops])
+
+
 @dataclass(frozen=True)
 class Generation:
+    """A greedy answer to one prompt."""
+
     prompt: list[int]
     tokens: list[int]
     top_ids: NDArray[np.int64]
@@ -31,7 +46,6 @@ class Generation:
     """Those of `top_ids`."""
     asked: int
     """How many tokens there should be."""
-    greedy: bool = True
     cached_tokens: int = 0
     rank: int | None = None
 

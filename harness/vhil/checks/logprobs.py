@@ -58,7 +58,7 @@ def assert_matches(
     _check_enough_judged(limits, reference.record, label)
     for got, want, limit in triples:
         shortfall = want.best - want.logprobs[:, 0]
-        if got.greedy and (wrong := np.flatnonzero(shortfall > 2 * limit)).size:
+        if (wrong := np.flatnonzero(shortfall > 2 * limit)).size:
             raise Mismatch(
                 f"{label} did not pick the likeliest token at position {wrong[0]}: "
                 f"{got.tokens[wrong[0]]} is {shortfall[wrong[0]]:.4g} behind\n{_describe(got)}"

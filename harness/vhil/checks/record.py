@@ -1,5 +1,6 @@
 """What a test shows for itself, whether it passes or fails."""
 
+import json
 import math
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ class Record:
         self.curve: ErrorCurve | None = None
 
     def evidence(self, **facts: Any) -> None:
-        self.facts.update(facts)
+        self.facts.update(json.loads(json.dumps(facts, default=_plain)))
 
     def measure(
         self,
@@ -28,6 +29,12 @@ class Record:
         finite = float(value) if math.isfinite(value) else None
         new = Measurement(value=finite, unit=unit, kind=kind, limit=limit)
         self.measurements[name] = max(self.measurements.get(name, new), new, key=_badness)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _badness(measurement: Measurement) -> float:

@@ -37,6 +37,8 @@ class DeviceWorker:
     device_type: str
     collective_backend: str
     expandable_segments_environment: Mapping[str, str] = {}
+    router_functions: tuple[str, ...] = ()
+    """`module:function`s that choose experts in place of vLLM's routers, for `vhil prove`."""
 
     @property
     def module(self) -> Any:

@@ -1,1 +1,17 @@
-"""Faults that can be injected into the real stack."""
+"""Faults that `vhil prove` injects into the real stack. Importing them imports no stack."""
+
+from vhil.faults import device, dummy_batches, gating, graphs, serving, transfer, weights
+from vhil.faults.registry import FAULTS, Fault, inject
+
+__all__ = [
+    "FAULTS",
+    "Fault",
+    "device",
+    "dummy_batches",
+    "gating",
+    "graphs",
+    "inject",
+    "serving",
+    "transfer",
+    "weights",
+]

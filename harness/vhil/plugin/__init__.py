@@ -1,1 +1,25 @@
-"""The pytest layer."""
+"""The pytest layer. Until it is activated it adds its options and nothing else."""
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vhil", "hardware-in-the-loop suites")
+    target_help = "a target's name, a profile's path, or `auto`; turns vhil on"
+    group.addoption("--vhil-target", metavar="TARGET", help=target_help)
+    group.addoption("--vhil-tier", choices=("premerge", "nightly"), help="default: premerge")
+    group.addoption("--vhil-report-dir", metavar="DIR", help="default: reports/<run-id>")
+    group.addoption("--vhil-settings", metavar="FILE", help="set by `vhil run`")
+    parser.addini("vhil_target", target_help, default="")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    options = (config.getoption(f"vhil_{name}") for name in ("target", "settings"))
+    if any(options) or config.getini("vhil_target"):
+        activate(config)
+
+
+def activate(config: pytest.Config) -> None:
+    from vhil.plugin.activation import register_features
+
+    register_features(config)

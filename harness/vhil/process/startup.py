@@ -6,6 +6,7 @@ import pkgutil
 import signal
 import traceback
 
+# Each hook is `module:function`, and then any arguments, each after an @.
 HOOKS_VARIABLE = "VHIL_STARTUP_HOOKS"
 STACKS_VARIABLE = "VHIL_STACKS_FILE"
 # A real-time signal, since vLLM, Ray and torch use the SIGUSR pair themselves.
@@ -16,7 +17,8 @@ def prepare_process() -> None:
     enable_stack_dumps()
     for hook in os.environ.get(HOOKS_VARIABLE, "").split():
         try:
-            pkgutil.resolve_name(hook)()
+            function, *arguments = hook.split("@")
+            pkgutil.resolve_name(function)(*arguments)
         except Exception:
             # Python would only warn, and go on without the adaptation.
             traceback.print_exc()

@@ -11,9 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from vhil.checks.generation import Generation
+from vhil.checks.generation import Generation, as_arrays
 from vhil.stack.attach import hook, missing
 from vhil.stack.context import confirm_devices, current
 from vhil.stack.engine_spec import EngineSpec
@@ -112,15 +110,12 @@ class LiveEngine:
             if running:
                 running.set()
         completion = last.outputs[0]
-        rows = [
-            sorted(row.items(), key=lambda item: item[0] != token)[:_TOP_LOGPROBS]
-            for token, row in zip(completion.token_ids, completion.logprobs or [], strict=False)
-        ]
+        sampled = list(completion.token_ids)
+        rows = [{t: entry.logprob for t, entry in row.items()} for row in completion.logprobs or []]
         return Generation(
-            prompt=prompt,
-            tokens=list(completion.token_ids),
-            top_ids=np.array([[token for token, _ in row] for row in rows], dtype=np.int64),
-            logprobs=np.array([[entry.logprob for _, entry in row] for row in rows]),
+            prompt,
+            sampled,
+            *as_arrays(sampled, rows),
             asked=min(tokens, self._llm.model_config.max_model_len - len(prompt)),
             cached_tokens=last.num_cached_tokens or 0,
             rank=rank,
@@ -132,8 +127,7 @@ def _start(spec: EngineSpec) -> Any:
     arguments = {
         "worker_extension_cls": f"vhil.stack.{extension}",
         "disable_log_stats": True,
-        **current().worker.engine_arguments(),
-        **spec.arguments(),
+        **spec.arguments(current().worker.engine_arguments()),
     }
     engine_args = hook("vllm.engine.arg_utils:AsyncEngineArgs")
     if unknown := arguments.keys() - {field.name for field in dataclasses.fields(engine_args)}:

@@ -27,7 +27,7 @@ class EngineSpec:
     def ranks(self) -> int:
         return self.tensor_parallel * self.data_parallel
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, for_device: dict[str, Any]) -> dict[str, Any]:
         """For vLLM's `EngineArgs`, or as flags for `vllm serve`."""
         arguments: dict[str, Any] = {
             "model": self.model,
@@ -47,7 +47,10 @@ class EngineSpec:
             arguments["compilation_config"] = {"cudagraph_mode": _GRAPH_MODES[self.mode]}
         if self.mode in ("piecewise", "full"):
             arguments["compilation_config"]["cudagraph_capture_sizes"] = list(CAPTURE_SIZES)
-        return arguments | self.overrides
+        for name, value in (*for_device.items(), *self.overrides.items()):
+            both_tables = isinstance(value, dict) and isinstance(arguments.get(name), dict)
+            arguments[name] = arguments[name] | value if both_tables else value
+        return arguments
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """What the warm parent imports for each kind of child. A name that a release lacks is passed by."""
 
+from collections.abc import Collection
+
 TORCH = ("torch",)
 TRANSFORMERS = (
     "vhil.stack.reference",
@@ -11,9 +13,13 @@ ENGINE = (
     "vllm.v1.engine.async_llm",
     "vllm.v1.worker.gpu_worker",
     "vllm.model_executor.models.registry",
-    "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.models.qwen2",
     "vllm.model_executor.models.qwen3_moe",
     "vhil.stack.engine",
     "vhil.stack.extension",
 )
 VERL = (*ENGINE, "vhil.stack.verl_server", "vhil.stack.trainer")
+
+
+def preload_for(needs: Collection[str]) -> tuple[str, ...]:
+    return VERL if "verl" in needs else ENGINE if "vllm" in needs else TORCH

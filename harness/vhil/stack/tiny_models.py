@@ -53,7 +53,7 @@ _ERNIE = {
     "moe_layer_end_index": 1,
 }
 _FAMILIES: dict[str, dict[str, Any]] = {
-    "dense": {"model_type": "qwen3", "head_dim": 128, "attention_bias": True},
+    "dense": {"model_type": "qwen2"},
     "tied": {"model_type": "qwen3", "head_dim": 128, "tie_word_embeddings": True},
     "moe": {
         "model_type": "qwen3_moe",

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -56,7 +56,7 @@ def send(
     """`shape` is the engine's (tensor, data) parallel sizes. No `transport` leaves it to verl."""
     confirm_devices()
     device = current().worker.select(rank)
-    tensors = [(name, tensor.to(device)) for name, tensor in _checkpoint(model)]
+    tensors = [(name, tensor.to(device)) for name, tensor in _checkpoint(model).items()]
     # By default the smallest bucket that holds every tensor, so that there are many buckets.
     bucket_mb = bucket_mb or -(-max(tensor.nbytes for _, tensor in tensors) // _MEGABYTE)
     adapter = _adapter(engine_folder.name, rank, shape, bucket_mb)
@@ -74,9 +74,14 @@ def send(
     return {**sent, "seconds": time.monotonic() - began}
 
 
-def _checkpoint(model: Path) -> Iterator[tuple[str, Any]]:
+def _checkpoint(model: Path) -> dict[str, Any]:
+    tensors = {}
     for shard in sorted(model.glob("*.safetensors")):
-        yield from load_file(shard).items()
+        tensors.update(load_file(shard))
+    # A checkpoint holds a tied tensor once, and a trainer's state dict under both names.
+    if "model.embed_tokens.weight" in tensors:
+        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    return tensors
 
 
 def _adapter(job_id: str, rank: int, shape: tuple[int, int], bucket_mb: int) -> Any:

@@ -11,10 +11,13 @@ from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
 from vhil.devices.protocol import Device
 from vhil.devices.worker import DeviceWorker, Router, Routing
 
+_SELECT_EXPERTS = "vllm.model_executor.layers.fused_moe.cpu_fused_moe:select_experts"
+
 
 class CpuWorker(DeviceWorker):
     device_type = "cpu"
     collective_backend = "gloo"
+    router_functions = (_SELECT_EXPERTS,)
 
     def confirm(self, leased: Sequence[Device]) -> None:
         """Every process sees the one host, so there is nothing to mistake."""
@@ -42,7 +45,7 @@ def _select_experts(routing: Routing, logits: Any, bias: Any) -> tuple[Any, Any]
     from vhil.stack.attach import hook
     from vhil.stack.routers import routing_arguments
 
-    select_experts = hook("vllm.model_executor.layers.fused_moe.cpu_fused_moe:select_experts")
+    select_experts = hook(_SELECT_EXPERTS)
     weights, ids = select_experts(
         hidden_states=logits, router_logits=logits, **routing_arguments(routing, bias)
     )

@@ -1,0 +1,33 @@
+"""The supervisor's handle on a stock `vllm serve`."""
+
+from pathlib import Path
+from typing import Any
+
+from vhil.bench.bench import Bench
+from vhil.bench.workloads import Workload, locate
+from vhil.stack.engine_spec import EngineSpec
+
+
+class Server:
+    def __init__(self, bench: Bench, spec: EngineSpec, test_folder: Path) -> None:
+        __tracebackhide__ = True
+        self._bench = bench
+        self._test_folder = test_folder
+        tenant = bench.share(("server", spec), lambda: bench.start("server", stock=True))
+        tenant.reusable = not bench.cold
+        self._child = tenant.child
+        if tenant.state is None:
+            timeout = bench.limits.start_seconds
+            self._child.host("vhil.stack.server:LiveServer", spec, timeout=timeout)
+            tenant.state = self._child.call(".describe", timeout=timeout)
+            self._child.depend_on([tenant.state["pid"]])
+            bench.trial.record.measure("start", tenant.state["seconds"], unit="s", kind="time")
+
+    def ask(self, workload: Workload, *args: Any) -> Any:
+        """Calls `workload(client, model_name, *args)` with an `openai` client of this server."""
+        __tracebackhide__ = True
+        function = locate(workload, self._test_folder)
+        return self._child.call(".ask", function, *args, timeout=self._bench.limits.call_seconds)
+
+    def close(self) -> None:
+        self._child.close()

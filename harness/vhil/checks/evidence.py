@@ -1,0 +1,46 @@
+"""A pass about compiling or graphs needs proof that they were used."""
+
+from collections.abc import Sequence
+
+from vhil.checks.record import Record
+from vhil.stack.engine_spec import Activity, Mode, Startup
+
+
+def assert_ran_as(
+    mode: Mode, startup: Sequence[Startup], activity: Sequence[Activity], record: Record
+) -> None:
+    """vLLM lowers a mode that it cannot honour without an error."""
+    __tracebackhide__ = True
+    ranks = list(zip(startup, activity, strict=True))
+    record.evidence(
+        **{
+            mode: {
+                "graphs_traced": [start.graphs_traced for start in startup],
+                "graph_mode": startup[0].graph_mode,
+                "replays": [did.replays for did in activity],
+                "eager_layers": [did.eager_layers for did in activity],
+                "batch_sizes": sorted(activity[0].batch_sizes),
+            }
+        }
+    )
+    for rank, (start, did) in enumerate(ranks):
+        if lack := _lack(mode, start, did):
+            raise AssertionError(f"rank {rank} did not run as {mode}: {lack}")
+
+
+def _lack(mode: Mode, start: Startup, did: Activity) -> str | None:
+    if not did.steps and not did.dummy_batches:
+        return "it ran nothing"
+    if mode in ("eager", "compile") and did.replays:
+        return f"it replayed {did.replays} graphs"
+    if mode == "eager":
+        return None if did.eager_layers else "the interpreter ran no layer"
+    if not start.graphs_traced:
+        return "nothing was compiled"
+    if did.eager_layers:
+        return f"the interpreter ran {did.eager_layers} layers"
+    if mode != "compile" and mode.upper() not in start.graph_mode:
+        return f"vLLM lowered the graph mode to {start.graph_mode}"
+    if mode != "compile" and not did.replays:
+        return "no graph was replayed"
+    return None

@@ -1,0 +1,74 @@
+"""`vhil prove`."""
+
+import argparse
+import json
+from collections import Counter
+
+from vhil.cli.arguments import add_report_dir
+from vhil.errors import ExitCode, UsageError
+from vhil.faults import FAULTS, Fault
+from vhil.profiles.choose import resolve_target
+from vhil.proving.prover import Prover
+from vhil.results.folder import write_file
+from vhil.results.text import one_line
+from vhil.running.folders import run_folder
+from vhil.spelling import suggest
+
+_LONGEST_REASON = 110
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("faults", nargs="*", metavar="FAULT", help="a fault, or a suite for its faults; default: all")
+    add("--target", metavar="T", help="a name or a profile's path")
+    add("--list", action="store_true", help="describe the faults, and run nothing")
+    add("--smallest", action="store_true", help="find the smallest size at which each is caught")
+    add_report_dir(parser, "default: reports/prove/<run-id>")
+
+
+def main(args: argparse.Namespace) -> int:
+    faults = _chosen(args.faults)
+    width = max(len(fault.name) for fault in faults)
+    if args.list:
+        for fault in faults:
+            print(f"{fault.name:<{width}}  {fault.suite:<12}  {fault.mechanism:<7}  {fault.summary}")
+        return ExitCode.OK
+    if args.smallest and not (faults := [fault for fault in faults if fault.size]):
+        sized = ", ".join(name for name, fault in FAULTS.items() if fault.size)
+        raise UsageError(f"--smallest takes faults that have a size: {sized}.")
+
+    target, folder = resolve_target(args.target), run_folder(args.report_dir, "prove")
+    print(f"vhil: {target.note or f'target {target.name}'}. First, the tests without faults.", flush=True)
+    prover = Prover(target, folder)
+    prover.run_controls(faults)
+    rows = []
+    for fault in faults:
+        proof = prover.prove(fault)
+        verdict, reason = proof.verdict + " (simulated)" * fault.simulated, proof.reason
+        if args.smallest and proof.verdict == "caught":
+            reason = f"down to a size of {prover.smallest_caught(fault) or fault.size:g}"
+        shown = one_line(reason[:_LONGEST_REASON] if proof.verdict == "caught" else reason)
+        print(f"{fault.name:<{width}}  {fault.suite:<12}  {verdict:<18}  {shown}", flush=True)
+        rows.append(
+            {
+                "fault": fault.name,
+                "test": fault.nodeid,
+                "simulated": fault.simulated,
+                "verdict": proof.verdict,
+                "reason": reason,
+            }
+        )
+        write_file(folder / "proofs.json", json.dumps(rows, indent=1).encode())
+    counts = Counter(row["verdict"] for row in rows)
+    print(f"\n{', '.join(f'{n} {verdict}' for verdict, n in counts.items())}\nRuns: {folder}")
+    if counts["missed"] or not (counts["caught"] or counts["no verdict"]):
+        return ExitCode.REGRESSION
+    return ExitCode.MACHINE if counts["no verdict"] else ExitCode.OK
+
+
+def _chosen(names: list[str]) -> list[Fault]:
+    valid = {*FAULTS, *(fault.suite for fault in FAULTS.values())}
+    for name in set(names) - valid:
+        raise UsageError(f"no fault or suite is named {name!r}. {suggest(name, valid)}")
+    chosen = [f for f in FAULTS.values() if not names or {f.name, f.suite} & set(names)]
+    return sorted(chosen, key=lambda fault: fault.suite)

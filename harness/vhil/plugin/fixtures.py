@@ -1,0 +1,133 @@
+"""The fixtures. Whatever they start is ended with the test."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from vhil.bench import Bench
+from vhil.bench.engine import Engine, specify
+from vhil.bench.models import Model, Models
+from vhil.bench.reference import ModelReference
+from vhil.bench.server import Server
+from vhil.bench.trainer import Trainer
+from vhil.bench.workloads import Workload, locate
+from vhil.checks.record import Record
+from vhil.plugin.state import RUN
+from vhil.profiles.choose import Target
+
+
+def _bench(request: pytest.FixtureRequest) -> Bench:
+    return request.config.stash[RUN].bench
+
+
+@pytest.fixture
+def target(request: pytest.FixtureRequest) -> Target:
+    """The target: its `name`, `dtype`, `capabilities` and `profile`."""
+    return request.config.stash[RUN].target
+
+
+@pytest.fixture
+def device_count(request: pytest.FixtureRequest) -> int:
+    """How many devices this test has."""
+    return _bench(request).trial.device_count
+
+
+@pytest.fixture
+def seed(request: pytest.FixtureRequest) -> int:
+    """The run's `--seed`, for tests that draw their own inputs."""
+    return request.config.stash[RUN].settings.seed
+
+
+@pytest.fixture
+def record(request: pytest.FixtureRequest) -> Record:
+    """Keeps `evidence(...)` and `measure(...)` with the test's result."""
+    return _bench(request).trial.record
+
+
+@pytest.fixture
+def models(request: pytest.FixtureRequest, seed: int) -> Models:
+    """Models by role: `models.dense()`, `models.moe(seed=1)`, `models.get("tied")`."""
+    return Models(_bench(request), seed)
+
+
+@pytest.fixture
+def reference(request: pytest.FixtureRequest) -> Callable[[Model], ModelReference]:
+    """`reference(model)`, for `assert_matches`."""
+    return lambda model: ModelReference(_bench(request), model)
+
+
+@pytest.fixture
+def start_engine(request: pytest.FixtureRequest) -> Callable[..., Engine]:
+    """`start_engine(model, tensor_parallel=1, data_parallel=1, mode="eager", stock=False, ...)`."""
+    bench = _bench(request)
+
+    def start(model: Model, **options: Any) -> Engine:
+        __tracebackhide__ = True
+        options = {"verl": "trainer" in request.fixturenames, **options}
+        return Engine(bench, specify(bench, model, options), request.path.parent)
+
+    return start
+
+
+@pytest.fixture
+def start_server(request: pytest.FixtureRequest) -> Callable[..., Server]:
+    """`start_server(model, ...)`: a stock `vllm serve`, with the options of `start_engine`."""
+    bench = _bench(request)
+
+    def start(model: Model, **options: Any) -> Server:
+        __tracebackhide__ = True
+        return Server(bench, specify(bench, model, {**options, "stock": True}), request.path.parent)
+
+    return start
+
+
+@pytest.fixture
+def trainer(request: pytest.FixtureRequest) -> Callable[[Model], Trainer]:
+    """`trainer(model).sync_to(engine)` sends the model's weights through verl."""
+    return lambda model: Trainer(_bench(request), model)
+
+
+@pytest.fixture
+def on_device(request: pytest.FixtureRequest) -> Callable[..., Any]:
+    """`on_device(workload, *args)` calls a function in a child that has this test's devices."""
+    bench = _bench(request)
+
+    def call(
+        workload: Workload,
+        *args: Any,
+        stock: bool = False,
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        __tracebackhide__ = True
+        function = locate(workload, request.path.parent)
+        if not stock:
+            return bench.run(function, *args, timeout=timeout, **kwargs)
+        child = bench.start_confirmed("workload", stock=True)
+        result = child.call(function, *args, timeout=timeout or bench.limits.call_seconds, **kwargs)
+        child.close()
+        return result
+
+    return call
+
+
+@pytest.fixture
+def on_devices(request: pytest.FixtureRequest) -> Callable[..., list[Any]]:
+    """`on_devices((workload, *args), ...)` makes the calls at once, each in a new child."""
+    bench = _bench(request)
+
+    def call(
+        *calls: tuple[Any, ...], expandable_segments: bool = False, stock: bool = False
+    ) -> list[Any]:
+        __tracebackhide__ = True
+        located = [(locate(workload, request.path.parent), *args) for workload, *args in calls]
+        if not expandable_segments:
+            return bench.run_together(located, stock=stock)
+        # The allocator reads its settings once, so these children are new interpreters.
+        worker = pkgutil.resolve_name(bench.target.plugin.worker)
+        variables = worker.expandable_segments_environment
+        return bench.run_together(located, environment=variables, stock=True)
+
+    return call

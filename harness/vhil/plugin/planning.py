@@ -1,0 +1,111 @@
+"""Decides which tests run and in what order, and writes that plan into `run.json`."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from vhil.errors import UsageError
+from vhil.locations import SUITES
+from vhil.plugin.markers import DEMANDS, read_demands
+from vhil.plugin.state import Run
+from vhil.results.folder import write_info
+from vhil.results.records import PlannedTest, Problem, Shard
+from vhil.selection.shards import plan_hash, split
+
+_STACK_FIXTURES = {"on_device": "torch", "models": "transformers"}
+
+
+def suite_of(item: pytest.Item) -> str:
+    return item.path.parent.name
+
+
+def engine_group(item: pytest.Item) -> str:
+    """Tests that may share a child: those of one file with the same `role` and `setup`."""
+    if "trainer" in getattr(item, "fixturenames", ()):
+        return item.nodeid
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    shared = [parameters.get(name) for name in ("role", "setup")]
+    return f"{item.nodeid.partition('::')[0]} {shared}"
+
+
+class Planner:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._collection_errors: list[str] = []
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if self._run.settings.managed and not item.path.is_relative_to(SUITES):
+            # pytest gives a file outside its root folder no usable id.
+            path = Path(os.path.relpath(item.path, self._run.config.invocation_params.dir))
+            item._nodeid = f"{path}::{item.nodeid.partition('::')[2]}"
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            last_lines = "\n".join(report.longreprtext.splitlines()[-8:])
+            self._collection_errors.append(f"cannot collect {report.nodeid}:\n{last_lines}")
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        run, problem = self._run, None
+        try:
+            if self._collection_errors:
+                raise UsageError("\n".join(self._collection_errors))
+            shard = self._select(items)
+            if not run.collect_only:
+                self._require_stack(items)
+        except UsageError as error:
+            if run.collect_only:
+                raise pytest.UsageError(str(error)) from None
+            # Raised in an xdist worker, this would be shown as an internal error.
+            shard, problem = Shard(), Problem(message=str(error), exit_code=error.exit_code)
+            items.clear()
+        first_worker = getattr(run.config, "workerinput", {}).get("workerid", "gw0") == "gw0"
+        if first_worker and not run.collect_only:
+            planned = [PlannedTest(nodeid=item.nodeid, suite=suite_of(item)) for item in items]
+            problems = run.info.problems + ([problem] if problem else [])
+            update = {"planned": planned, "shard": shard, "problems": problems}
+            write_info(run.folder, run.info.model_copy(update=update))
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if reason := self._unmet(item):
+            pytest.skip(reason)
+
+    def _select(self, items: list[pytest.Item]) -> Shard:
+        settings = self._run.settings
+        for item in items:
+            item.stash[DEMANDS] = read_demands(item)
+        tier = [i for i in items if settings.tier == "nightly" or not i.stash[DEMANDS].nightly]
+        if items and not tier:
+            option = "--tier" if settings.managed else "--vhil-tier"
+            raise UsageError(f"every selected test is nightly. Add {option} nightly.")
+        index, count = settings.shard
+        groups = {item.nodeid: engine_group(item) for item in tier}
+        ours = set(split(list(groups.items()), settings.durations, count)[index - 1])
+        self._run.config.hook.pytest_deselected(items=[i for i in items if i.nodeid not in ours])
+        order = {group: place for place, group in enumerate(dict.fromkeys(groups.values()))}
+        items[:] = sorted((i for i in tier if i.nodeid in ours), key=lambda i: order[groups[i.nodeid]])
+        if settings.shuffle is not None:
+            random.Random(settings.shuffle).shuffle(items)
+        return Shard(index=index, count=count, plan_hash=plan_hash(groups), plan_size=len(groups))
+
+    def _unmet(self, item: pytest.Item) -> str | None:
+        info = self._run.info
+        device = self._run.target.profile.device
+        return item.stash[DEMANDS].unmet(device, info.capabilities, len(info.devices))
+
+    def _require_stack(self, items: list[pytest.Item]) -> None:
+        absent: dict[str, set[str]] = {}
+        for item in (item for item in items if not self._unmet(item)):
+            needed = {"vllm", "verl"} & set(item.stash[DEMANDS].capabilities)
+            needed |= {_STACK_FIXTURES.get(name, "") for name in getattr(item, "fixturenames", ())}
+            for package in needed - self._run.info.packages.keys() - {""}:
+                absent.setdefault(package, set()).add(suite_of(item))
+        if absent:
+            suites = sorted(set().union(*absent.values()))
+            raise UsageError(
+                f"this Python has no {', '.join(sorted(absent))}, which {', '.join(suites)} cannot "
+                "run without. Install vhil beside the stack under test, or let scripts/vhil build "
+                'one. A runner that has no verl says so in its profile: without = ["verl"].'
+            )

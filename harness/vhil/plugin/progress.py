@@ -1,0 +1,43 @@
+"""A line a test, in place of pytest's dots."""
+
+from functools import cached_property
+
+import pytest
+
+from vhil.plugin.journal import result_of
+from vhil.plugin.state import Run
+from vhil.results.folder import read_target
+from vhil.results.text import one_line
+
+_LONGEST_REASON = 200
+
+
+class Progress:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._done = 0
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self) -> None:
+        info = self._run.info
+        stack = ", ".join(f"{name} {package.version}" for name, package in info.packages.items())
+        devices = f"{len(info.devices)} x {info.devices[0].name}"
+        print(one_line(f"{info.target} ({info.dtype}, {info.tier}) on {devices}: {stack}"))
+        for warning in info.warnings:
+            print(one_line(f"warning: {warning}"), flush=True)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str]:
+        return "", "", ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if result := result_of(self._run, report):
+            self._done += 1
+            count = f"{self._done:>{len(str(self._total))}}/{self._total}"
+            state = f"[{count}] {result.outcome.value:<7} {result.seconds:6.1f}s"
+            why = f": {result.cause.line}" if result.cause else ""
+            print(state, one_line(result.nodeid + why[:_LONGEST_REASON]), flush=True)
+
+    @cached_property
+    def _total(self) -> int:
+        return len(read_target(self._run.folder).info.planned)

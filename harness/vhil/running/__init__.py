@@ -1,0 +1,1 @@
+"""One run of one target: its settings, its opening checks, and the pytest process that does it."""

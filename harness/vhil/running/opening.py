@@ -1,0 +1,69 @@
+"""Describes the machine and the stack, and checks them, before any test runs."""
+
+import platform
+from datetime import datetime, timezone
+
+from vhil.diagnose.doctor import quick_checks
+from vhil.errors import ExitCode, VhilError
+from vhil.packages import stack_packages
+from vhil.profiles.choose import Target
+from vhil.results.records import DeviceRecord, Problem, RunInfo
+from vhil.running.settings import Settings
+from vhil.secrets import redact, redact_arguments
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def describe_run(target: Target, settings: Settings) -> RunInfo:
+    requires = target.profile.requires
+    suites = requires.suites + (requires.nightly_suites if settings.tier == "nightly" else [])
+    return RunInfo(
+        target=target.name,
+        command=redact_arguments(settings.command),
+        tier=settings.tier,
+        started=now(),
+        required_suites=[suite for suite in suites if suite in settings.whole_suites],
+        profile_suites=suites,
+        selection_reasons=settings.selection_reasons,
+        host=platform.node(),
+        python=platform.python_version(),
+        dtype=target.dtype,
+        packages=stack_packages(target.profile.environment.get("PYTHONPATH")),
+        adaptations=dict(target.plugin.adaptations),
+        measurement_limits=target.profile.measurement_limits,
+    )
+
+
+def inspect_machine(target: Target, info: RunInfo) -> None:
+    """Fills in the devices. Whatever should stop the run goes into `info.problems`."""
+    try:
+        devices = target.plugin.devices()
+        info.driver = target.plugin.versions()
+        info.capabilities = sorted(target.capabilities)
+        checks = quick_checks(target.plugin, devices, info.packages)
+    except VhilError as error:
+        info.problems.append(Problem(message=redact(str(error)), exit_code=error.exit_code))
+        return
+    info.devices = [
+        DeviceRecord(uid=d.uid, name=d.name, health=d.health, memory_total_mb=d.memory_total_mb)
+        for d in devices
+    ]
+    for check in checks:
+        finding = redact(f"{check.name}: {check.detail} {check.advice}".strip())
+        if check.status == "fail":
+            info.problems.append(Problem(message=finding, exit_code=ExitCode.MACHINE))
+        elif check.status == "warn":
+            info.warnings.append(finding)
+
+    requires, usable = target.profile.requires, sum(device.usable for device in devices)
+    wanted = f"the profile {target.name} requires"
+    if usable < requires.devices:
+        message = f"{wanted} {requires.devices} device(s); {usable} of {len(devices)} are healthy"
+        unfit = len(devices) >= requires.devices
+        code = ExitCode.MACHINE if unfit else ExitCode.REGRESSION
+        info.problems.append(Problem(message=message, exit_code=code))
+    if lacking := sorted(set(requires.capabilities) - target.capabilities):
+        message = f"{wanted} {', '.join(lacking)}, which this machine lacks"
+        info.problems.append(Problem(message=message, exit_code=ExitCode.REGRESSION))

@@ -1,0 +1,30 @@
+"""What `vhil run` tells the pytest plugin."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+Tier = Literal["premerge", "nightly"]
+
+
+class Settings(BaseModel):
+    report_dir: Path
+    target: str | None = None
+    tier: Tier = "premerge"
+    command: list[str] = []
+    managed: bool = False
+    """`vhil run` started this pytest, and will write the reports and the closing text."""
+    whole_suites: list[str] = []
+    """The built-in suites that were selected with no filter."""
+    selection_reasons: list[str] = []
+    seed: int = 0
+    shuffle: int | None = None
+    reruns: int = 0
+    cold: bool = False
+    shard: tuple[int, int] = (1, 1)
+    durations: dict[str, float] = {}
+    call_seconds: float | None = None
+    """In place of the profile's."""
+    hooks: list[str] = []
+    """Start-up hooks for every child, beside the device plugin's. `vhil prove` injects here."""

@@ -1,0 +1,68 @@
+"""Launches `vllm serve` as a user would, and holds a client of it."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+import openai
+
+from vhil.process.linux import describe_exit
+from vhil.process.serve import resolve
+from vhil.stack.context import confirm_devices, current
+from vhil.stack.engine_spec import EngineSpec
+
+_MODEL_NAME = "under-test"
+_HOST = "127.0.0.1"
+
+
+class LiveServer:
+    def __init__(self, spec: EngineSpec) -> None:
+        confirm_devices()
+        port, began = _free_port(), time.monotonic()
+        arguments = spec.arguments(current().worker.engine_arguments())
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", arguments.pop("model")]
+        arguments |= {"host": _HOST, "port": port, "served_model_name": _MODEL_NAME}
+        command += [flag for name, value in arguments.items() for flag in _flags(name, value)]
+        print(*command, flush=True)
+        self._process = subprocess.Popen(command)
+        self._client = openai.OpenAI(
+            base_url=f"http://{_HOST}:{port}/v1",
+            api_key="none",
+            max_retries=0,
+            # A runner's proxy settings must not carry loopback traffic elsewhere.
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+        while not self._answers():
+            if (code := self._process.poll()) is not None:
+                raise RuntimeError(f"vllm serve {describe_exit(code)} as it started")
+            time.sleep(0.2)
+        self._start_seconds = time.monotonic() - began
+
+    def describe(self) -> dict[str, Any]:
+        return {"pid": self._process.pid, "seconds": self._start_seconds}
+
+    def ask(self, function: str, *args: Any) -> Any:
+        return resolve(function)(self._client, _MODEL_NAME, *args)
+
+    def _answers(self) -> bool:
+        try:
+            self._client.models.list(timeout=5)
+        except openai.APIConnectionError:
+            return False
+        return True
+
+
+def _flags(name: str, value: Any) -> list[str]:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    return [f"--{flag}", json.dumps(value) if isinstance(value, dict) else str(value)]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((_HOST, 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,24 @@
+"""The device's basic kernels, against float64 on the host."""
+
+import pytest
+
+# Times the error of the same definition worked on the host in the same dtype.
+NOISE_MULTIPLE = 8
+
+
+@pytest.mark.premerge
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        pytest.param("bfloat16", marks=pytest.mark.needs("bfloat16")),
+        pytest.param("float16", marks=pytest.mark.needs("float16")),
+    ],
+)
+@pytest.mark.parametrize("kernel", ["matmul", "softmax", "top_k", "attention"])
+def test_kernel_matches_float64(on_device, record, seed, kernel, dtype):
+    error, noise = on_device("kernel_error", kernel, dtype, seed)
+
+    limit = NOISE_MULTIPLE * noise
+    record.measure("kernel_error", error, limit=limit)
+    assert error <= limit, f"{kernel} in {dtype} is off by {error:.3g}, over the limit {limit:.3g}"

@@ -1,0 +1,115 @@
+"""Idle data-parallel ranks run dummy batches, to keep the busy ones' collectives whole."""
+
+import pytest
+
+from vhil import assert_matches, prompts
+from vhil.checks.evidence import assert_ran_as
+from vhil.stack.engine_spec import MAX_LENGTH
+
+needs, nightly = pytest.mark.needs, pytest.mark.nightly
+TWO, MOST = pytest.mark.devices(2), pytest.mark.devices(4, up_to=8)
+TOKENS = 24
+EXPERT_GRAPHS = {"mode": "full", "enable_expert_parallel": True}
+# Each is a model's role, the engine's options and the marks.
+SETUPS = {
+    "dp2": ("moe", {}, [TWO]),
+    "dp2-shared-experts": ("shared_experts", {}, [TWO, nightly]),
+    "dp2-stock": ("moe", {"stock": True}, [TWO, nightly]),
+    "dp2-graphs": ("moe", {"mode": "full"}, [TWO, needs("graphs")]),
+    "dp2-ep-graphs": ("moe", EXPERT_GRAPHS, [TWO, needs("graphs", "expert_parallel")]),
+    "dp2-ep-graphs-mla": ("mla", EXPERT_GRAPHS, [TWO, needs("graphs", "expert_parallel", "mla")]),
+    "dp2-ep-graphs-sparse": (
+        "sparse_attention",
+        EXPERT_GRAPHS,
+        [TWO, needs("graphs", "expert_parallel", "sparse_attention")],
+    ),
+    "most": ("moe", {}, [MOST]),
+    "most-ep-graphs": ("moe", EXPERT_GRAPHS, [MOST, needs("graphs", "expert_parallel")]),
+    "most-ep-graphs-sparse": (
+        "sparse_attention",
+        EXPERT_GRAPHS,
+        [MOST, nightly, needs("graphs", "expert_parallel", "sparse_attention")],
+    ),
+}
+
+
+def setups(*left_out):
+    chosen = [pytest.param(name, marks=SETUPS[name][2]) for name in SETUPS if name not in left_out]
+    return pytest.mark.parametrize("setup", chosen)
+
+
+class Ranks:
+    def __init__(self, engine, expected, record):
+        self.engine, self.expected, self.record = engine, expected, record
+        self.count = engine.spec.data_parallel
+        self.outputs = []
+
+    def serve(self, batch, ranks, tokens=TOKENS):
+        """Every rank that is given no request must run a dummy batch for each step."""
+        self.engine.activity()
+        outputs = self.engine.generate(batch, tokens, ranks)
+        self.outputs += outputs
+        activity = self.engine.activity()
+        steps = max(len(output.tokens) for output in outputs)
+        counts = self.record.facts.get("dummy_batches", [])
+        self.record.evidence(dummy_batches=[*counts, [did.dummy_batches for did in activity]])
+        for rank, did in enumerate(activity):
+            if rank in ranks:
+                assert did.steps, f"rank {rank} served none of its requests"
+                continue
+            assert not did.steps, f"rank {rank} served a request that was pinned elsewhere"
+            assert did.dummy_batches >= steps - 1, (
+                f"idle rank {rank} ran {did.dummy_batches} dummy batches in {steps} steps"
+            )
+        assert_ran_as(self.engine.spec.mode, self.engine.startup, activity, self.record)
+
+    def assert_all_match(self):
+        assert_matches(self.outputs, self.expected)
+
+
+@pytest.fixture
+def ranks(start_engine, models, reference, record, device_count, setup):
+    role, options, _ = SETUPS[setup]
+    model = models.get(role)
+    # Experts and their widths divide evenly only among a power of two.
+    replicas = 1 << (device_count.bit_length() - 1)
+    return Ranks(start_engine(model, data_parallel=replicas, **options), reference(model), record)
+
+
+@setups()
+def test_each_rank_busy_in_turn(ranks):
+    for rank in range(ranks.count):
+        ranks.serve(prompts(1, seed=rank), [rank], tokens=2 * TOKENS)
+
+    ranks.assert_all_match()
+
+
+@setups("dp2-stock")
+def test_uneven_loads(ranks):
+    last = ranks.count - 1
+    ranks.serve(prompts(3), [0] * 3)
+    # The lighter rank finishes first, and goes over to dummy batches midway.
+    ranks.serve(prompts(6, seed=1), [0] * 5 + [last], tokens=[TOKENS] * 5 + [4])
+    ranks.serve([*prompts(1, length=300), *prompts(2, seed=2)], [last, 0, last])
+
+    ranks.assert_all_match()
+
+
+@setups("dp2-stock")
+def test_request_reaches_the_length_limit(ranks):
+    longest = prompts(1, length=MAX_LENGTH - 8)
+
+    ranks.serve([*longest, *prompts(1)], [0, ranks.count - 1], tokens=2 * TOKENS)
+    ranks.serve(prompts(1, length=MAX_LENGTH - 8, seed=1), [ranks.count - 1])
+
+    assert len(ranks.outputs[0].tokens) == 8
+    ranks.assert_all_match()
+
+
+@setups("dp2-stock")
+def test_idle_and_resume(ranks):
+    for wave in range(3):
+        ranks.engine.wait_until_idle()
+        ranks.serve(prompts(1, seed=wave), [(wave + 1) % ranks.count])
+
+    ranks.assert_all_match()

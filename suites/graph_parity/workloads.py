@@ -1,0 +1,67 @@
+"""Runs inside vLLM's workers."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from vhil.stack.attach import hook, member
+from vhil.stack.observer import model_of
+
+# What torch.compile relies on: the declared mutations and aliases, and the fake kernel's shapes.
+_CHECKS = ("test_schema", "test_faketensor")
+
+
+class _CheckingMoeOperators(TorchDispatchMode):
+    """Checks each MoE operator where it is called, since it needs the layer's forward context."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.findings: dict[str, str] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace != "aten" and "moe" in func.name():
+            self.check(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def check(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if operator.name() in self.findings:
+            return
+        context = hook("vllm.forward_context:get_forward_context")()
+        self.findings[operator.name()] = ""
+        # Only operators with a fake kernel are ever traced; the rest run inside those.
+        for test in _CHECKS if operator.namespace == "vllm" else _CHECKS[:1]:
+            before = dict(vars(context))  # A call moves the context on to the next layer.
+            with _disable_current_modes():
+                outcome = torch.library.opcheck(
+                    operator, args, kwargs, test_utils=test, raise_exception=False
+                )[test]
+            vars(context).update(before)
+            if outcome != "SUCCESS":
+                self.findings[operator.name()] += f"{test}: {outcome}"
+
+
+def check_moe_operators(worker: Any) -> dict[str, str]:
+    """Each operator that was checked, and what is wrong with it, if anything."""
+    checking = _CheckingMoeOperators()
+    for module in model_of(worker).modules():
+        # A CPU calls the function behind the operator directly, which would leave it unchecked.
+        entry = getattr(module, "_forward_entry", None)
+        if inspect.isfunction(entry):
+            operator = member(torch.ops.vllm, entry.__name__.lstrip("_"))
+            module._forward_entry = _checked_first(checking, operator.default, entry)
+    with checking:
+        worker.execute_dummy_batch()
+    return checking.findings
+
+
+def _checked_first(
+    checking: _CheckingMoeOperators, operator: Any, entry: Callable[..., Any]
+) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        checking.check(operator, args, {})
+        return entry(*args)
+
+    return call

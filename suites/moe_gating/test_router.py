@@ -1,0 +1,73 @@
+"""The router alone, against its definition."""
+
+import pytest
+
+from vhil.checks.routing import assert_routed
+from vhil.devices.worker import Routing
+
+pytestmark = pytest.mark.premerge
+
+SIGMOID_GROUPS = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}
+# Each is a routing and the centre of its correction bias, if it has one.
+GATES = {
+    "softmax-8": (Routing(8, 2), None),
+    "softmax-60-raw": (Routing(60, 4, renormalize=False), None),
+    "softmax-128": (Routing(128, 8), None),
+    "softmax-256-raw": (Routing(256, 8, renormalize=False), None),
+    "grouped-softmax-160-raw": (Routing(160, 6, "softmax", False, 8, 3, scale=16.0), None),
+    "grouped-sigmoid-256": (Routing(256, 8, **SIGMOID_GROUPS), 0.0),
+    "grouped-sigmoid-64-raw": (Routing(64, 6, renormalize=False, **SIGMOID_GROUPS), 1.0),
+    "grouped-sigmoid-128-negative-bias": (Routing(128, 8, **SIGMOID_GROUPS), -2.0),
+    "one-group-sigmoid-128": (Routing(128, 8, "sigmoid", groups=1, top_groups=1), 0.0),
+    "ungrouped-biased-softmax-64": (Routing(64, 6), 0.0),
+    "ungrouped-sigmoid-256": (Routing(256, 8, "sigmoid"), 0.0),
+    "ungrouped-sigmoid-16-raw": (Routing(16, 2, "sigmoid", renormalize=False), None),
+}
+each_gate = pytest.mark.parametrize("gate", GATES)
+each_dtype = pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        pytest.param("bfloat16", marks=pytest.mark.needs("bfloat16")),
+        pytest.param("float16", marks=pytest.mark.needs("float16")),
+    ],
+)
+
+
+@pytest.fixture
+def check_gate(on_device, record, seed):
+    def check(gate, dtype, empty=False):
+        routing, bias_centre = GATES[gate]
+        calls, operators = on_device("route", routing, dtype, bias_centre, seed, empty)
+        record.evidence(operators=operators, inputs=[call.label for call in calls])
+        assert_routed(routing, dtype, calls, record)
+
+    return check
+
+
+@pytest.mark.needs("vllm")
+@each_dtype
+@each_gate
+def test_router_follows_the_definition(check_gate, gate, dtype):
+    check_gate(gate, dtype)
+
+
+@pytest.mark.needs("vllm")
+@pytest.mark.parametrize("gate", ["softmax-8", "softmax-60-raw", "grouped-sigmoid-256"])
+def test_router_takes_zero_tokens(check_gate, gate, target):
+    check_gate(gate, target.dtype, empty=True)
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize("vendor", ["npu_moe_gating_top_k_softmax", "npu_moe_gating_top_k"])
+def test_vendor_operator_follows_the_definition(on_device, record, seed, target, vendor):
+    tried = []
+    for dtype in ["float32", *sorted({"bfloat16", "float16"} & target.capabilities)]:
+        for gate, (routing, bias_centre) in GATES.items():
+            routed = on_device("route", routing, dtype, bias_centre, seed, False, vendor)
+            if not isinstance(routed, str):
+                tried.append(f"{gate} {dtype}")
+                record.evidence(gates=tried, operators=routed[1])
+                assert_routed(routing, dtype, routed[0], record)
+
+    assert tried, f"{vendor} accepted none of the routings"

@@ -1,0 +1,46 @@
+"""Each MoE family through its start-up profile run, and end to end."""
+
+import pytest
+
+from vhil import assert_matches, prompts
+from vhil.devices.worker import Routing
+
+FAMILIES = [
+    "moe",
+    "shared_experts",
+    "ernie",
+    "ernie_biased",
+    pytest.param("mla", marks=pytest.mark.needs("mla")),
+]
+
+
+@pytest.mark.premerge
+@pytest.mark.parametrize("role", FAMILIES)
+def test_family_matches_the_reference(start_engine, models, reference, role):
+    model = models.get(role)
+
+    engine = start_engine(model)
+
+    assert_matches(engine.generate([*prompts(7), *prompts(1, length=300)]), reference(model))
+
+
+@pytest.mark.premerge
+@pytest.mark.cpu  # On some accelerators, vLLM fuses the router into the experts' kernel.
+@pytest.mark.parametrize("role", ["moe"])
+def test_the_router_tested_alone_is_the_engines(start_engine, models, record, role):
+    engine = start_engine(models.get(role))
+
+    [(alone, live)] = engine.on_ranks("functions_behind_both", Routing(16, 2))
+
+    record.evidence(router=alone)
+    assert alone, "the router alone called none of vLLM's routing functions"
+    assert alone <= live, f"a live model calls {sorted(live)}, and not {sorted(alone - live)}"
+
+
+@pytest.mark.nightly
+def test_stock_engine_matches_the_reference(start_engine, models, reference):
+    model = models.get("shared_experts")
+
+    engine = start_engine(model, stock=True)
+
+    assert_matches(engine.generate(prompts(8)), reference(model))

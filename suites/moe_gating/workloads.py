@@ -1,0 +1,100 @@
+"""Calls a router alone."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vhil import child_context
+from vhil.checks.routing import Routed
+from vhil.devices.worker import Routing, Unsupported
+
+# 8,192 is vLLM's usual start-up profile, where a gate first meets a large input.
+_TOKEN_COUNTS = (1, 1024, 1025, 8192)
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace != "aten" or "topk" in func.name():
+            self.names.add(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+def _logits(experts: int, generator: Any) -> dict[str, Any]:
+    def normal(tokens: int) -> Any:
+        return torch.randn(tokens, experts, generator=generator) * 1.5
+
+    poisoned = normal(64)
+    poisoned[3], poisoned[17, ::2] = float("nan"), float("nan")
+    poisoned[30], poisoned[41], poisoned[63, 1] = float("inf"), float("-inf"), float("inf")
+    return {
+        **{f"{tokens} tokens": normal(tokens) for tokens in _TOKEN_COUNTS},
+        "all-negative logits": -normal(256).abs() - 2,
+        "tied logits": torch.cat([normal(63).round(), torch.zeros(1, experts)]),
+        "NaN and Inf rows": poisoned,
+    }
+
+
+def route(
+    routing: Routing, dtype: str, bias_centre: float | None, seed: int, empty: bool, vendor: str = ""
+) -> tuple[list[Routed], list[str]] | str:
+    """Returns the calls and the operators that ran, or why `vendor`'s operator does not apply."""
+    worker = child_context().worker
+    device = worker.select(0)
+    router = worker.vendor_routers()[vendor] if vendor else worker.engine_router()
+    generator = torch.Generator().manual_seed(seed)
+    bias = None
+    if bias_centre is not None:
+        bias = bias_centre + torch.randn(routing.experts, generator=generator) / 4
+    inputs = {"0 tokens": torch.zeros(0, routing.experts)} if empty else _logits(routing.experts, generator)
+
+    def call(label: str, drawn: Any) -> Routed:
+        logits = drawn.to(getattr(torch, dtype))
+        weights, ids = router(
+            routing, logits.to(device, copy=True), None if bias is None else bias.to(device, copy=True)
+        )
+        # A bad launch often shows only at the next one.
+        torch.ones(8, device=device).sum()
+        worker.synchronize()
+        exact_bias = None if bias is None else bias.double().numpy()
+        arrays = weights.cpu().double().numpy(), ids.cpu().long().numpy()
+        return Routed(label, logits.double().numpy(), exact_bias, *arrays)
+
+    try:
+        calls = [call(label, drawn) for label, drawn in inputs.items()]
+    except Unsupported as reason:
+        return str(reason)
+    with _Operators() as operators:
+        call(*next(iter(inputs.items())))
+    return calls, sorted(operators.names)
+
+
+def _routing_functions(work: Callable[[], object]) -> set[str]:
+    called = set()
+
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module.startswith("vllm") and ("topk" in name or "select_experts" in name):
+            called.add(f"{module}.{name}")
+
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return called
+
+
+def functions_behind_both(worker: Any, routing: Routing) -> tuple[set[str], set[str]]:
+    """The routing functions that the router alone calls, and those that a live model calls."""
+    logits = torch.randn(4, routing.experts, device=worker.device)
+    router = child_context().worker.engine_router()
+    alone = _routing_functions(lambda: router(routing, logits, None))
+    return alone, _routing_functions(worker.execute_dummy_batch)

@@ -1,0 +1,35 @@
+"""A trained model makes sense, which a random one cannot show."""
+
+import re
+
+import pytest
+
+from vhil import assert_matches
+
+# Each question, and what a sane answer holds.
+QUESTIONS = {
+    "What is the capital of France?": r"Paris",
+    "Which planet do we live on?": r"Earth",
+    "请重复这个词：你好": r"[\u4e00-\u9fff]{2}",  # noqa: RUF001
+}
+
+
+@pytest.mark.nightly
+@pytest.mark.needs("compile")
+def test_answers_are_sane_and_alike_when_compiled(start_server, models, reference, target, record):
+    if target.profile.models.trained.hub and "hub" not in target.capabilities:
+        pytest.skip("needs hub (a model hub), or a folder for the trained model")
+    model = models.get("trained")
+    eager = None
+
+    for mode in ("eager", "full" if "graphs" in target.capabilities else "compile"):
+        server = start_server(model, mode=mode)
+        answers = [server.ask("ask", question, 24, False, None, False) for question in QUESTIONS]
+        server.close()
+
+        record.evidence(**{mode: [answer["text"] for answer in answers]})
+        for (question, sane), answer in zip(QUESTIONS.items(), answers, strict=True):
+            assert re.search(sane, answer["text"]), f"{mode}: {question} -> {answer['text']!r}"
+        outputs = [answer["generation"] for answer in answers]
+        assert_matches(outputs, reference(model), label=f"the {mode} server", baseline=eager)
+        eager = outputs

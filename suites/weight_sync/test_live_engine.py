@@ -1,0 +1,158 @@
+"""A trainer sends into a live engine, through verl's adapter, sender and worker extension."""
+
+import pytest
+
+from vhil import assert_differs, assert_matches, assert_same_tensors, prompts
+from vhil.checks.evidence import assert_ran_as
+
+PROMPTS = prompts(6)
+needs, devices, nightly = pytest.mark.needs, pytest.mark.devices, pytest.mark.nightly
+
+
+@pytest.fixture
+def check_round_trip(start_engine, trainer, models, reference):
+    """A to B to A. Each time, every rank must hold what an engine started on those weights does."""
+
+    def check(role, transport=None, **options):
+        old, new = models.get(role), models.get(role, seed=1)
+        fresh = start_engine(new, **{**options, "mode": "eager", "stock": False})
+        new_weights = fresh.weights()
+        fresh.close()
+        engine = start_engine(old, **options)
+        old_weights = engine.weights()
+        replicas = engine.spec.data_parallel
+        ranks = [index % replicas for index in range(len(PROMPTS))]
+        engine.generate(PROMPTS, ranks=ranks)
+
+        for model, weights, left in [(new, new_weights, old), (old, old_weights, new)]:
+            engine.wait_until_idle()
+            sync = trainer(model).sync_to(engine, transport)
+            assert_same_tensors(engine.weights(), weights, "after a sync")
+            engine.activity()
+            output = engine.generate(PROMPTS, ranks=ranks)
+            assert_matches(output, reference(model))
+            assert_differs(output, reference(left))
+        return engine, sync
+
+    return check
+
+
+def test_verl_chooses_a_transport_that_works(start_engine, trainer, models, reference, target):
+    engine = start_engine(models.dense())
+    new = models.dense(seed=1)
+
+    sync = trainer(new).sync_to(engine)
+
+    assert sync.transport in {"shared_memory", *target.capabilities}, (
+        f"verl chose {sync.transport}, which this machine does not support"
+    )
+    assert_matches(engine.generate(PROMPTS), reference(new))
+
+
+@pytest.mark.parametrize("role", ["dense", "tied", "moe", "shared_experts"])
+def test_engine_takes_new_weights_over_many_buckets(check_round_trip, role):
+    _, sync = check_round_trip(role)
+
+    assert sync.buckets > 1, "everything went in one bucket"
+
+
+def test_engine_takes_new_weights_in_one_bucket(start_engine, trainer, models):
+    new = models.moe(seed=1)
+    megabytes = sum(file.stat().st_size for file in new.path.glob("*.safetensors")) >> 20
+    engine = start_engine(models.moe())
+    trainer(new).sync_to(engine)
+    over_many = engine.weights()
+    trainer(models.moe()).sync_to(engine)
+
+    sync = trainer(new).sync_to(engine, bucket_mb=2 * megabytes + 2)
+
+    assert sync.buckets == 1
+    assert_same_tensors(engine.weights(), over_many, "one bucket against many")
+
+
+@needs("device_ipc")  # Elsewhere, verl's own choice is shared memory.
+@pytest.mark.parametrize("transport", ["device_ipc", "shared_memory"])
+def test_engine_takes_new_weights_by_each_transport(check_round_trip, transport):
+    _, sync = check_round_trip("moe", transport)
+
+    assert sync.transport == transport
+
+
+@devices(2)
+@pytest.mark.parametrize(
+    ("role", "parallelism"),
+    [
+        ("shared_experts", "tensor_parallel"),
+        ("moe", "data_parallel"),
+        pytest.param("dense", "tensor_parallel", marks=nightly),
+        pytest.param("tied", "tensor_parallel", marks=nightly),
+        pytest.param("moe", "tensor_parallel", marks=nightly),
+        pytest.param("shared_experts", "data_parallel", marks=nightly),
+    ],
+)
+def test_every_rank_takes_new_weights(check_round_trip, role, parallelism):
+    engine, _ = check_round_trip(role, **{parallelism: 2})
+
+    assert all(rank.steps for rank in engine.activity()), "a rank served nothing"
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param("compile", marks=needs("compile")), pytest.param("full", marks=needs("graphs"))],
+)
+def test_compiled_engine_serves_new_weights(check_round_trip, record, mode):
+    engine, _ = check_round_trip("moe", mode=mode)
+
+    assert_ran_as(mode, engine.startup, engine.activity(), record)
+
+
+def test_cached_prefix_does_not_outlive_a_sync(start_engine, trainer, models, reference, record):
+    old, new = models.dense(), models.dense(seed=1)
+    engine = start_engine(old)
+    long_prompt = prompts(1, length=400)
+    engine.generate(long_prompt)
+    [before] = engine.generate(long_prompt)
+    assert before.cached_tokens > 0, "the prefix cache was not hit before the sync"
+    assert_matches([before], reference(old), label="a cache hit before the sync")
+
+    trainer(new).sync_to(engine)
+
+    assert_matches(engine.generate(long_prompt), reference(new), label="a prompt cached earlier")
+    [after] = engine.generate(long_prompt)
+    record.evidence(cached_before=before.cached_tokens, cached_after=after.cached_tokens)
+    assert after.cached_tokens > 0, "the prefix cache was not hit after the sync"
+    assert_matches([after], reference(new), label="a cache hit after the sync")
+
+
+def test_repeated_syncs_leak_no_memory(start_engine, trainer, models, record):
+    engine = start_engine(models.moe())
+    sender = trainer(models.moe(seed=1))
+    largest = max(file.stat().st_size for file in models.moe().path.glob("*.safetensors"))
+    bucket_mb = min(max(largest >> 20, 32), 2048)
+    usage = []
+    for _ in range(6):
+        sync = sender.sync_to(engine, bucket_mb=bucket_mb)
+        usage += engine.memory()
+
+    # Pools fill in the first two. A leaked bucket, or copy of the weights, a sync is 4 times this.
+    growth = (usage[-1] - usage[1]) / 2**20
+    record.measure("memory_growth", growth, unit="MB", kind="memory", limit=bucket_mb)
+    assert growth < bucket_mb, f"memory grew by {growth:.0f} MB over four syncs"
+    assert not sync.left_behind, f"the sync left shared memory behind: {sync.left_behind}"
+
+
+def test_jobs_on_one_host_keep_apart(start_engine, trainer, models):
+    old, new = models.dense(), models.dense(seed=1)
+    ours, theirs = start_engine(old), start_engine(new)
+    addresses = [*ours.on_ranks("socket_address"), *theirs.on_ranks("socket_address")]
+    assert addresses[0] != addresses[1], f"two jobs share the socket {addresses[0]}"
+    ours.on_ranks("leave_stale_socket")
+
+    trainer(new).sync_to(ours)
+
+    assert_same_tensors(ours.weights(), theirs.weights(), "after a sync over a stale socket")
+
+
+@nightly
+def test_stock_engine_takes_new_weights(check_round_trip):
+    check_round_trip("moe", stock=True)

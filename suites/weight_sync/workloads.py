@@ -1,0 +1,90 @@
+"""The two ends of verl's bucketed transfer, with no engine."""
+
+import asyncio
+import socket
+import time
+from typing import Any
+
+import torch
+
+from vhil import child_context
+from vhil.stack.attach import hook, member
+from vhil.stack.digests import digest
+from vhil.stack.transport import watching_sender
+
+_TRANSFER = "verl.workers.rollout.vllm_rollout.bucketed_weight_transfer"
+_BUCKET_MB = 1
+_BUCKET_BYTES = _BUCKET_MB << 20
+
+
+def _tensors(oversized: bool, seed: int, device: Any) -> dict[str, Any]:
+    generator = torch.Generator().manual_seed(seed)
+
+    def drawn(*shape: int, dtype: Any = torch.float32) -> Any:
+        values = torch.randn(shape, generator=generator)
+        return (values if dtype.is_floating_point else values * 40).to(dtype).to(device)
+
+    if oversized:
+        return {"before": drawn(5), "oversized": drawn(_BUCKET_BYTES // 4 + 1), "after": drawn(5)}
+    return {
+        "odd_bfloat16": drawn(3, dtype=torch.bfloat16),
+        "float32_after_odd": drawn(7),
+        "odd_int8": drawn(5, dtype=torch.int8),
+        "int64_after_odd": drawn(3, dtype=torch.int64) + 2**40,
+        "mask": drawn(9) > 0,
+        "float16": drawn(11, 3, dtype=torch.float16),
+        "beyond_bfloat16": 1 + drawn(64).abs() * 2**-12,
+        "special_values": torch.tensor([-0.0, 1e-42, float("inf"), float("nan")], device=device),
+        "scalar": drawn(),
+        "empty": drawn(0, 4),
+        "transposed": drawn(48, 32).t(),
+        "square_transposed": drawn(32, 32, dtype=torch.bfloat16).t(),
+        "every_other": drawn(40, 6)[1::2, 2:],
+        "on_the_host": drawn(33).cpu(),
+        "fills_a_bucket": drawn(_BUCKET_BYTES // 4),
+        **{f"most_of_a_bucket_{n}": drawn(_BUCKET_BYTES // 6) for n in range(3)},
+        "last": drawn(1, dtype=torch.bfloat16),
+    }
+
+
+def send(address: str, transport: str, oversized: bool, seed: int) -> tuple[str, dict[str, str]]:
+    """Sends twice, with other values. Returns the transport seen, and what was sent."""
+    device = child_context().worker.select(0)
+    digests = {}
+    for turn in range(2):
+        tensors = _tensors(oversized, 2 * seed + turn, device)
+        digests |= {f"{name} (sync {turn + 1})": digest(t) for name, t in tensors.items()}
+        sender = hook(f"{_TRANSFER}:BucketedWeightSender")(
+            f"{address}-{turn}", bucket_size_mb=_BUCKET_MB, use_shm=transport == "shared_memory"
+        )
+        with watching_sender() as sent:
+            asyncio.run(sender.async_send_weights(iter(tensors.items())))
+    return sent["transport"], digests
+
+
+def receive(address: str, transport: str) -> dict[str, str]:
+    device = child_context().worker.select(0)
+    digests: dict[str, str] = {}
+    for turn in range(2):
+
+        def on_bucket(tensors: list[tuple[str, Any]], *_: Any, sync: int = turn + 1) -> None:
+            # A slow reader, so that a sender that does not wait for it overwrites the bucket.
+            time.sleep(0.05)
+            digests.update({f"{name} (sync {sync})": digest(t) for name, t in tensors})
+
+        hook(f"{_TRANSFER}:BucketedWeightReceiver")(
+            f"{address}-{turn}", device=device, use_shm=transport == "shared_memory"
+        ).receive_weights(on_bucket_received=on_bucket)
+    return digests
+
+
+def leave_stale_socket(worker: Any) -> str:
+    """Leaves a dead socket at this rank's address, as a crashed job does."""
+    path = socket_address(worker).removeprefix("ipc://")
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(path)
+    return path
+
+
+def socket_address(worker: Any) -> str:
+    return str(member(worker, "_get_zmq_handle")())
