@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -22,6 +23,7 @@ Meaning = Literal[
     "launch", "milestone", "work", "serving", "answered", "refused", "batch-done", "stop", "finish",
     "tick",
 ]  # fmt: skip
+_GATE_CHARACTERS = 14
 _DATA = Path(__file__).parent / "data"
 
 
@@ -71,6 +73,8 @@ class KindDefaults(_Table):
     advice: str
     severe: bool = False
     """A run seldom outlives it, so it outranks an exception that comes later."""
+    last_word: bool = False
+    """In a chain of such exceptions, the last explains it best."""
 
 
 class _File(_Table):
@@ -83,6 +87,7 @@ class Reference(_Table):
     kinds: dict[Kind, KindDefaults]
     asynchronous: tuple[_Phrase, ...]
     asynchronous_advice: str
+    forgiving_frames: tuple[_Phrase, ...]
     operators: tuple[re.Pattern[str], ...]
     ranks: tuple[re.Pattern[str], ...]
 
@@ -109,6 +114,17 @@ def holds(text: str, phrase: str) -> bool:
     return True
 
 
+def _as_tree(words: Sequence[str]) -> str:
+    """A pattern for any of the words. Shared beginnings are tried once, which is much faster."""
+    if not all(words):
+        return ""
+    branches = [
+        re.escape(first) + _as_tree([word[1:] for word in group])
+        for first, group in groupby(sorted(words), key=lambda word: word[0])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+
+
 Entry = TypeVar("Entry", bound=_Phrased)
 Model = TypeVar("Model", bound=_Table)
 
@@ -122,9 +138,12 @@ class Matcher(Generic[Entry]):
         for index, entry in enumerate(self.entries):
             for phrase in entry.phrases:
                 self.keys.setdefault(key_of(phrase), []).append((index, phrase))
+        self._any_key = re.compile(_as_tree([key[:_GATE_CHARACTERS] for key in self.keys]))
 
     def match(self, text: str) -> Entry | None:
         text = text.lower()
+        if not self._any_key.search(text):
+            return None
         hits = [hit for key in filter(text.__contains__, self.keys) for hit in self.keys[key]]
         for index, phrase in sorted(hits):
             entry = self.entries[index]

@@ -9,7 +9,6 @@ from vhil.diagnose.triage.lines import Level, Line
 from vhil.diagnose.triage.result import Triage
 from vhil.diagnose.triage.verdict import Finding, neighbours
 
-_VARYING = re.compile(r"0x[0-9a-f]+|\d+(?:\.\d+)?")
 _REJECTIONS = {"ValueError", "AssertionError", "NotImplementedError", "ValidationError"}
 _HAS_OPERATOR = {"device-memory-fault", "operator-failure", "collective-timeout", "driver-mismatch"}
 _NO_CAUSE = (
@@ -22,7 +21,7 @@ def describe(finding: Finding, others: Sequence[Finding]) -> Triage:
     event, stated_by, catalog = finding.event, finding.stated_by, finding.scan.catalog
     reference = catalog.reference
     line = stated_by.line
-    echoes = [echo for other in others for echo in other.scan.events if _same(echo, event)]
+    echoes = [echo for other in others for echo in other.scan.events if echo.shape == event.shape]
     related = [stated_by, event, *echoes[:8], *_same_failure(finding)]
     texts = [own.text for other in related for own in _own_lines(other)]
     phase = _phase(finding, echoes)
@@ -71,11 +70,6 @@ def _signature(event: Event) -> Signature | None:
         explained = any("direct cause" in line.body for line in event.after[:10])
         return raised.signature if explained else None
     return event.signature
-
-
-def _same(one: Event, other: Event) -> bool:
-    first, second = (_VARYING.sub("", event.message[:200]) for event in (one, other))
-    return first == second
 
 
 def _same_failure(finding: Finding) -> Iterator[Event]:

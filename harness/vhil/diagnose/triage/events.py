@@ -7,6 +7,8 @@ from enum import IntEnum
 from vhil.diagnose.triage.catalog import Catalog, Signature
 from vhil.diagnose.triage.lines import Level, Line
 
+_VARYING = re.compile(r"0x[0-9a-f]+|\d+")
+
 
 class Tier(IntEnum):
     """How much a line says about the cause."""
@@ -32,6 +34,8 @@ class Event:
     """The program caught it, or only warned of it."""
     expected: bool = False
     """A run that ends as planned might print it."""
+    waiting: bool = False
+    """Its details show that it only timed out, waiting for another rank."""
     life: float = 0
     """How much healthy output came before it."""
     launch: int = 0
@@ -41,6 +45,11 @@ class Event:
     after: list[Line] = field(default_factory=list)
     raised_next: "Event | None" = None
     """The next exception of its chain."""
+
+    @property
+    def shape(self) -> str:
+        """The message less its numbers, which is the same on every rank."""
+        return _VARYING.sub("", self.message[:200])
 
     @property
     def excused(self) -> bool:
@@ -54,15 +63,19 @@ _NAMED = re.compile(rf"{_NAME}((?:[A-Z_]\w{{0,80}}){_ENDING}|Exception|StopItera
 # After frames, any class will do, as will a module's own lower-case `error`.
 _AFTER_FRAMES = re.compile(rf"{_NAME}(_?[A-Z][a-z]\w{{1,80}}|(?<=\.)\w{{2,80}}){_TAIL}")
 _EMBEDDED = re.compile(r"(?:Error|Exception)(?:\(\w{1,80}\))?: ")
+_GLUED = re.compile(rf"{_EMBEDDED.pattern}|(?<=Assertion)Error$")
 _EMBEDDED_NAME = re.compile(r"(?:[a-z_]\w*\.)*([A-Z]\w+(?:Error|Exception))$")
 _PYTEST = re.compile(r"E {3,}")
 # A native abort, a compiler or a command-line parser.
 _NATIVE = re.compile(
     r"(?:Unhandled exception: \S{1,200} )?what\(\): |(?:LLVM|fatal|FATAL) (?:ERROR|error)\b"
     r"|(?!srun|slurmstepd)[\w./:-]{1,200}(?: [\w.-]{1,40}){0,3}: (?:fatal )?error: "
-    r"|thread '[^']{1,80}'.{0,20} panicked|.{0,200}\bCheck failed: |\S{1,200}: .{1,600}Assertion [`']"
+    r"|thread '[^']{1,80}'.{0,20} panicked|.{0,200}\bCheck failed: "
+    r"|\S{1,200}: .{1,600}Assertion [`']"
 )
-_SHELL = re.compile(r"\S{1,200}: line \d+: |(?:srun|slurmstepd\S{0,60}): error: |/\S{1,99}/python\S*: ")
+_SHELL = re.compile(
+    r"\S{1,200}: line \d+: |(?:srun|slurmstepd\S{0,60}): error: |/\S{1,99}/python\S*: "
+)
 _SOURCE = ("raise ", "assert ", "return ", "logger.", "print(")
 
 
@@ -103,7 +116,7 @@ def _exception(line: Line, in_traceback: bool) -> Event | None:
         return Event(line, body, Tier.CAUSE, exception=found[1], uncaught=bool(reported))
 
     source = line.indent > 2 or body.startswith(_SOURCE)
-    if in_traceback and ('File "' in body or not source) and (glued := _EMBEDDED.search(body)):
+    if in_traceback and ('File "' in body or not source) and (glued := _GLUED.search(body)):
         stop = glued.start() + len(glued[0].rstrip(": ").partition("(")[0])
         if name := _EMBEDDED_NAME.search(body, max(0, stop - 120), stop):
             return Event(line, body[name.start() :], Tier.CAUSE, exception=name[1])

@@ -47,16 +47,17 @@ _PREFIXES = (
     rf"\[?(?P<letter>[IWEF])\d{{3,4}} {_CLOCK}[^\]]{{0,200}}\]",
     rf"\[{_DATE}[ T]{_CLOCK}:? (?P<stamped>[DIWECF]|{_LEVEL})\b[^\]]{{0,80}}\]",
     r"\S{1,100}:\d+:\d+ \[\d+\] (?:\S{1,100}:\d+ )?[A-Z]{2,8} (?P<library>INFO|WARN)",
-    rf"(?:{_DATE}[ T_-])?{_CLOCK}",
+    rf"(?:{_DATE}[ T_-])?{_CLOCK}:?",
     r"\[(?![Ee]rr(?:or|no)|PID: )[^\[\]]{1,100}\]:?",
     r"[\w./-]{1,100}\.(?:py|cc|cpp):\d+(?:\]|:| --)",
-    r"[-|]{1,2}(?= )|\^C",
+    r"(?:[-|>]{1,2}|\d\d[OE]\+?|std(?:out|err) \||[a-z][\w.-]{0,60}[-_]\d{1,3} +\|)(?= |$)|\^C",
+    r"[\w.]{1,100}:[\w<>]{1,60}:\d+(?= [-|] )",
     rf"[\w.]{{1,60}}(?= - (?:{_LEVEL}) -)",
 )
 _PREFIX = re.compile(rf"[ \t]*(?:{'|'.join(_PREFIXES)})")
 # What a container runner, a cluster launcher or CI puts first on every line.
 _RUNNER = re.compile(
-    r"(?P<name>[a-z][\w.-]{0,60} +\|| {0,3}\d{1,4}:|[a-z\d][\w.-]{0,40}\d:)(?= |$)|##\[\w+\]|>(?= )"
+    r"(?P<name>[a-z][\w.-]{0,60} +\|| {0,3}\d{1,4}:|[a-z\d][\w.-]{0,40}\d:)(?= |$)|##\[\w+\]"
     rf"|{_DATE} {_CLOCK} \S{{1,60}} [\w.-]{{1,40}}\[\d+\]:|[^\t]{{1,99}}\t[^\t]{{1,99}}\t(?=\d{{4}}-)"
     rf"|\S{{20,40}} std(?:out|err) [FP]"
 )

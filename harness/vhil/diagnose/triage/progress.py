@@ -25,9 +25,8 @@ class Progress:
         self._said: set[str] = set()
 
     def skip(self) -> None:
-        """A long stretch passed in which nothing happened."""
+        """A long stretch was passed over, so whatever was ending has ended."""
         self._state = "work"
-        self.life += 10 * WORK
 
     def note(self, line: Line, quiet: bool) -> None:
         """`quiet`: the line is no part of any error's text."""

@@ -5,14 +5,16 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from vhil.diagnose.triage.catalog import Catalog
+from vhil.diagnose.triage.catalog import Catalog, holds
 from vhil.diagnose.triage.events import Event, Tier, recognise, sign
 from vhil.diagnose.triage.lines import Level, Line, parse
-from vhil.diagnose.triage.progress import Progress
+from vhil.diagnose.triage.progress import WORK, Progress
 from vhil.diagnose.triage.source import Block
 from vhil.diagnose.triage.tracebacks import Tracebacks
 
 _DETAIL_LINES = 60
+# A run of one short line is padding, and slow to read.
+_SHORT_LINE = 30
 _MOST_EVENTS, _MOST_PROCESSES, _MOST_HINTS = 1000, 500, 100
 # The message goes on in the next line.
 _UNFINISHED = re.compile(r"^[\w.]+:$|validation errors? for \S+$")
@@ -43,7 +45,11 @@ class Scan:
                 self.progress.skip()
                 after_gap = True
                 continue
+            previous = None
             for index, raw in enumerate(block.data.decode(errors="replace").split("\n")):
+                if not raw or (raw == previous and len(raw) < _SHORT_LINE):
+                    continue
+                previous = raw
                 if index == 0 and block.continued and level is Level.INFO and "\r" not in raw:
                     continue
                 for line in parse(block.first_line + index, raw):
@@ -92,6 +98,7 @@ class Scan:
     def _record(self, event: Event, process: _Process) -> None:
         if event.exception:
             process.tracebacks.close(event)
+            event.handled |= self._is_forgiven(event)
         elif event.fatal and event.tier is Tier.WRAPPER:
             process.tracebacks.doom(event.line)
         role = event.signature.role if event.signature else "cause"
@@ -101,12 +108,26 @@ class Scan:
             return
         progress = self.progress
         event.expected |= progress.expects(event)
-        event.life, event.launch, event.phase = progress.life, len(progress.launches), progress.phase
+        event.life, event.launch, event.phase = (
+            progress.life,
+            len(progress.launches),
+            progress.phase,
+        )
+        if event.signature and event.signature.kind == "collective-timeout" and role == "symptom":
+            for headline in process.collecting:
+                headline.waiting |= _is_detail_of(event, headline)
         event.before = list(process.recent)
         if len(self.events) >= _MOST_EVENTS:
             self._forget()
         self.events.append(event)
         process.collecting = [*process.collecting[-8:], event]
+
+    def _is_forgiven(self, event: Event) -> bool:
+        """Some code, such as a reward function's, prints a traceback and carries on."""
+        if event.fatal or event.uncaught or self.progress.life < WORK:
+            return False
+        frames = "\n".join(event.frames).lower()
+        return any(holds(frames, phrase) for phrase in self.catalog.reference.forgiving_frames)
 
     def _forget(self) -> None:
         """Bounds memory. What matters is the first of each error, the first fatal, and the end."""
@@ -118,6 +139,11 @@ class Scan:
 
 def _sort_of(event: Event) -> object:
     return id(event.signature), event.exception, event.fatal, event.excused
+
+
+def _is_detail_of(event: Event, headline: Event) -> bool:
+    vague = headline.signature is not None and headline.signature.vague
+    return vague and not event.exception and len(headline.after) <= 6
 
 
 def _recovers(line: Line, event: Event) -> bool:

@@ -15,8 +15,15 @@ _MOST_OF_A_SORT, _MOST_UNSIGNED = 8, 200
 _MOST_SHAPES = 200_000
 # Lines that differ only in numbers and ids have one shape.
 _VARYING = b"0123456789abcdef"
-_ALARMS = (b"error", b"exception", b"traceback", b"fatal", b"critical")
-_GRAM, _STRIDE = 8, 4
+_EXCEPTION_ALARMS = (b"Error", b"Exception")
+_NATIVE_ALARMS = (
+    ": error: ",
+    "fatal error",
+    "llvm error",
+    "what(): ",
+    "check failed: ",
+    " panicked",
+)
 
 
 def skim(blocks: Iterable[Block], catalog: Catalog) -> Iterator[Block | None]:
@@ -49,47 +56,36 @@ def skim(blocks: Iterable[Block], catalog: Catalog) -> Iterator[Block | None]:
 
 
 class _Sentry:
+    """Watches for a sort of event that the log has not yet shown many times."""
+
     def __init__(self, catalog: Catalog) -> None:
+        from vhil.diagnose.triage.keys import KeyFinder  # Loads NumPy, which a small log can spare.
+
         self._catalog = catalog
-        keys = [key.encode() for key in catalog.alone.keys]
-        keys = [key for key in keys if not any(alarm in key for alarm in _ALARMS)]
-        self._long = _GramFilter([key for key in keys if len(key) >= _GRAM + _STRIDE - 1])
-        self._short = [*(key for key in keys if len(key) < _GRAM + _STRIDE - 1), *_ALARMS]
+        keys = [key.encode() for key in (*catalog.alone.keys, *_NATIVE_ALARMS)]
+        self._finder = KeyFinder(keys, exact=_EXCEPTION_ALARMS)
         self._shapes: set[int] = set()
         self._sorts: Counter[object] = Counter()
-        # Earned by the block, so that time stays linear even if every line is a new alarm.
-        self._allowance = 50_000.0
+        # Earned by the block, so that time stays short even if every line is a new alarm.
+        self._allowance = 20_000.0
 
     def sees_news(self, data: bytes) -> bool:
+        self._allowance += 1.5
         if len(self._shapes) > _MOST_SHAPES:
             self._shapes.clear()
-        new = set(map(hash, data.translate(None, _VARYING).split(b"\n"))) - self._shapes
-        self._shapes |= new
-        self._allowance += 3
         news = False
-        for line in self._alarming_lines(data) if new else ():
-            if self._allowance < 1:
+        for position in self._finder.positions(data):
+            if self._allowance < 0:
                 break
-            self._allowance -= 0.1
+            start, stop = data.rfind(b"\n", 0, position) + 1, data.find(b"\n", position)
+            line = data[start : stop if stop >= 0 else None]
+            self._allowance -= 0.04 + len(line) / 20_000
             shape = hash(line.translate(None, _VARYING))
-            if shape in new and b"INFO " not in line[:100]:
-                new.remove(shape)
-                self._allowance -= 1 + len(line) / 2000
+            if shape not in self._shapes and b"INFO " not in line[:100]:
+                self._shapes.add(shape)
+                self._allowance -= 1 + len(line) / 200
                 news |= self._is_news(line)
         return news
-
-    def _alarming_lines(self, data: bytes) -> Iterator[bytes]:
-        lowered = data.lower()
-        stop = 0
-        for position in self._long.positions(lowered):
-            if position >= stop:
-                start, stop = _line_around(data, position)
-                yield data[start:stop]
-        for word in self._short:
-            stop = 0
-            while (position := lowered.find(word, stop)) >= 0:
-                start, stop = _line_around(data, position)
-                yield data[start:stop]
 
     def _is_news(self, raw: bytes) -> bool:
         for line in parse(0, raw.decode(errors="replace")):
@@ -104,32 +100,3 @@ class _Sentry:
             if event.signature or self._sorts["unsigned"] <= _MOST_UNSIGNED:
                 return True
         return False
-
-
-def _line_around(data: bytes, position: int) -> tuple[int, int]:
-    stop = data.find(b"\n", position)
-    return data.rfind(b"\n", 0, position) + 1, len(data) if stop < 0 else stop
-
-
-class _GramFilter:
-    """Finds where any of many long keys may be, in one pass however many there are.
-
-    Wherever a key lies, one of four successive 8-byte pieces of it starts on a multiple of 4.
-    """
-
-    def __init__(self, keys: Iterable[bytes]) -> None:
-        import numpy as np  # Slow to import, and only a big log needs it.
-
-        middles = (key[(len(key) - _GRAM - _STRIDE + 1) // 2 :] for key in keys)
-        grams = [middle[i : i + _GRAM] for middle in middles for i in range(_STRIDE)]
-        self._np, self._grams = np, set(grams)
-        self._mix, self._shift = np.uint64(0x9E3779B97F4A7C15), np.uint64(64 - 18)
-        self._table = np.zeros(1 << 18, dtype=bool)
-        self._table[np.frombuffer(b"".join(grams), "<u8") * self._mix >> self._shift] = True
-
-    def positions(self, data: bytes) -> list[int]:
-        count = max(0, (len(data) - _GRAM) // _STRIDE + 1)
-        grams = self._np.ndarray((count,), "<u8", data, strides=(_STRIDE,))
-        slots = (grams * self._mix >> self._shift).view("i8")
-        hits = (self._table.take(slots).nonzero()[0] * _STRIDE).tolist()
-        return [hit for hit in hits if data[hit : hit + _GRAM] in self._grams]

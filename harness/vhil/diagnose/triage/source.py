@@ -23,7 +23,18 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
 }
 _ARCHIVES = (b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 _LOG_SUFFIXES = {".log", ".out", ".err", ".txt", ".gz", ".bz2", ".xz"}
-_OTHER_SUFFIXES = {".py", ".sh", ".md", ".html", ".xml", ".json", ".jsonl", ".toml", ".yaml", ".yml"}
+_OTHER_SUFFIXES = {
+    ".py",
+    ".sh",
+    ".md",
+    ".html",
+    ".xml",
+    ".json",
+    ".jsonl",
+    ".toml",
+    ".yaml",
+    ".yml",
+}
 
 
 class Block(NamedTuple):
@@ -91,7 +102,9 @@ def _chunks(stream: IO[bytes], name: str) -> Iterator[bytes]:
         if head.startswith(magic):
             stream = decompress(stream)
     for index, chunk in enumerate(_filled(_salvage(stream, name))):
-        if index == 0 and (chunk.startswith(_ARCHIVES) or chunk[257:263] in (b"ustar\0", b"ustar ")):
+        if index == 0 and (
+            chunk.startswith(_ARCHIVES) or chunk[257:263] in (b"ustar\0", b"ustar ")
+        ):
             raise UsageError(f"{name} is an archive. Unpack it, then name the log or its folder.")
         yield chunk
 

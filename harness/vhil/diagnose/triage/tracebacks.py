@@ -13,6 +13,9 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 _IGNORED = ("Exception ignored ", "Error in atexit.", "--- Logging error ---")
 _STACK = re.compile(r"vllm|verl|torch|ray/|hydra")
 _ENGINE = re.compile(r"/vllm/(?:v1|engine|entrypoints|executor|worker)/")
+_LIBRARY = re.compile(
+    r"-packages/|/vllm(?:_\w+)?/(?:vllm\w*|v1|model_executor)/|/verl/(?:utils|workers|models)/"
+)
 _MOST_FRAMES = 200
 # After this many lines with no frame, a traceback counts as cut off.
 _PATIENCE = 15
@@ -73,7 +76,10 @@ class Tracebacks:
             event.fatal |= self._last.fatal
         if event.frames and event.line.level is Level.NONE:
             _judge_by_outermost_frame(event)
-        event.fatal |= event.line.number <= self._doomed_until
+        if event.line.number <= self._doomed_until:
+            event.fatal = True
+            # A launcher prints the main program's traceback itself, less the outer frames.
+            event.uncaught |= event.line.level is Level.NONE and not event.line.process
         if self._ignored:
             event.handled, event.fatal, event.uncaught = True, False, False
         if event.tier is Tier.CAUSE:
@@ -89,7 +95,13 @@ def _judge_by_outermost_frame(event: Event) -> None:
         event.fatal |= any(_ENGINE.search(frame) for frame in event.frames)
     elif "pid=" in process and "(APIServer" not in process:
         return  # An actor's output, which includes what its model wrote.
-    elif outermost.endswith((" in <module>", " in _run_module_as_main")):
+    elif outermost.endswith(" in _run_module_as_main") or _is_script(outermost):
         ours = any(_STACK.search(frame) for frame in event.frames)
-        event.uncaught = ours or not outermost.startswith(("<string>", "<stdin>"))
-        event.fatal |= ours
+        inline = outermost.startswith(("<string>", "<stdin>"))
+        event.uncaught = ours or not inline
+        event.fatal |= ours and not inline
+
+
+def _is_script(frame: str) -> bool:
+    # A library that catches an error while it is imported also prints from `<module>`.
+    return frame.endswith(" in <module>") and not _LIBRARY.search(frame)

@@ -34,7 +34,11 @@ def find_cause(scan: Scan, file: str | None) -> Finding | None:
             event.fatal |= raised.fatal
             event.uncaught |= raised.uncaught
             event.handled = event.expected = False
-    standing = [e for e in scan.events if not e.excused and not _outlived(scan, e)]
+    live = [event for event in scan.events if not event.excused]
+    routine = {e.shape for e in live if _is_ordinary_print(scan, e) and _outlived(scan, e)}
+    for event in live:
+        event.handled = _is_ordinary_print(scan, event) and event.shape in routine
+    standing = [event for event in live if not event.handled and not _outlived(scan, event)]
     if not standing:
         return None
     end = next((e for e in standing if e.fatal or e.uncaught), standing[0])
@@ -46,10 +50,7 @@ def find_cause(scan: Scan, file: str | None) -> Finding | None:
     suspects = list(_less_aftermath(scan, suspects))
     best = max(_weight(scan, event) for event in suspects)
     event = _earliest([event for event in suspects if _weight(scan, event) == best])
-    while event.raised_next and event.exception in _CONTROL_FLOW:
-        if event.raised_next.tier < event.tier:
-            break
-        event = event.raised_next
+    event = _clearest_of_chain(scan, event)
     return Finding(scan, event, _most_specific(scan, event), end.fatal or end.uncaught, file)
 
 
@@ -61,6 +62,24 @@ def first_of(findings: Sequence[Finding], finished: bool) -> Finding | None:
     best = max(_weight(f.scan, f.event) for f in findings)
     tied = {f.event: f for f in findings if _weight(f.scan, f.event) == best}
     return tied[_earliest(list(tied))]
+
+
+def _is_ordinary_print(scan: Scan, event: Event) -> bool:
+    """Whether a run that has outlived it once may be trusted to outlive it again."""
+    grave = event.fatal or event.uncaught or scan.catalog.is_severe(event.signature)
+    return not grave and event.tier is Tier.CAUSE and event.line.level is Level.NONE
+
+
+def _clearest_of_chain(scan: Scan, root: Event) -> Event:
+    best, event = root, root.raised_next
+    while event:
+        kind = best.signature.kind if best.signature else "python-error"
+        same_kind = event.signature is not None and event.signature.kind == kind
+        clearer = same_kind and scan.catalog.reference.kinds[kind].last_word
+        if event.tier >= best.tier and (clearer or best.exception in _CONTROL_FLOW):
+            best = event
+        event = event.raised_next
+    return best
 
 
 def _stamina(event: Event) -> float:
@@ -102,6 +121,8 @@ def _less_aftermath(scan: Scan, events: Sequence[Event]) -> Iterator[Event]:
 
 
 def _weight(scan: Scan, event: Event) -> tuple[int, bool]:
+    if event.waiting:
+        return Tier.SYMPTOM, True
     if event.tier is Tier.CAUSE:
         return event.tier, event.fatal or event.uncaught or scan.catalog.is_severe(event.signature)
     if event.tier is Tier.SYMPTOM:

@@ -1,0 +1,372 @@
+"""Failing logs, written here in the shapes that real ones take."""
+
+import pytest
+
+from triage.logs import (
+    ANSWERED,
+    ENGINE_DEAD,
+    SERVER_UP,
+    STEPS,
+    engine_error,
+    main_traceback,
+    prefixed,
+    ray_failure,
+    traceback,
+)
+from vhil.diagnose.triage import triage_text
+
+KINDS = {
+    "device-memory-fault": [
+        "torch.AcceleratorError: CUDA error: an illegal memory access was encountered",
+        "RuntimeError: CUDA error: device-side assert triggered",
+    ],
+    "operator-failure": [
+        "RuntimeError: call aclnnSwiGlu failed, detail:EZ1001: dtype is not supported",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx(h)`",
+        "RuntimeError: ACL stream synchronize failed, error code:507035",
+        "triton.runtime.errors.OutOfResources: out of resource: shared memory",
+    ],
+    "device-oom": [
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+        "ValueError: No available memory for the cache blocks.",
+        "ValueError: Free memory on device (3.1/79.2 GiB) on startup is less than desired",
+    ],
+    "host-oom": [
+        "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
+        "OSError: [Errno 12] Cannot allocate memory",
+        "MemoryError",
+    ],
+    "api-drift": [
+        "TypeError: Worker.sleep() got an unexpected keyword argument 'level'",
+        "ModuleNotFoundError: No module named 'vllm.lora.models'",
+        "ImportError: /site/ops.so: undefined symbol: _ZN3c105Error",
+    ],
+    "missing-dependency": [
+        "ModuleNotFoundError: No module named 'flash_attn'",
+        "ImportError: libatb.so: cannot open shared object file: No such file or directory",
+    ],
+    "driver-mismatch": [
+        "RuntimeError: The NVIDIA driver on your system is too old (found version 11080).",
+        "RuntimeError: CUDA error: no kernel image is available for execution on the device",
+    ],
+    "collective-timeout": [
+        "torch.distributed.DistStoreError: Timed out after 601 seconds. 3/4 clients joined.",
+        "TimeoutError: RPC call to sample_tokens timed out.",
+    ],
+    "hardware-fault": ["RuntimeError: CUDA error: uncorrectable ECC error encountered"],
+    "port-in-use": ["zmq.error.ZMQError: Address already in use (addr='tcp://127.0.0.1:5557')"],
+    "shm-or-disk-full": ["OSError: [Errno 122] Disk quota exceeded: 'ckpt/model.pt'"],
+    "model-unavailable": ["RuntimeError: Cannot find any model weights with `/models/x`"],
+    "bad-config": ["ValueError: Total number of attention heads (14) must be divisible by 4."],
+    "python-error": [
+        "AttributeError: 'NoneType' object has no attribute 'shape'",
+        "AssertionError",
+        "widgets.Overheated: nobody has seen this one before",
+        "struct.error: unpack requires a buffer of 4 bytes",
+    ],
+    "killed": ["RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed."],
+}
+
+
+@pytest.mark.parametrize("wrap", [engine_error, ray_failure, main_traceback])
+@pytest.mark.parametrize(("kind", "error"), [(k, e) for k in KINDS for e in KINDS[k]])
+def test_each_kind_is_found_under_each_wrapper(wrap, kind, error):
+    harmless = traceback("ImportError: cannot import name 'fast_path'")
+    log = harmless + SERVER_UP + wrap(error)
+
+    triage = triage_text(log)
+
+    assert (triage.failed, triage.kind, triage.message) == (True, kind, error)
+    assert log.split("\n")[triage.line_number - 1] == triage.line
+    assert triage.advice
+
+
+HANDLING = "\nDuring handling of the above exception, another exception occurred:\n\n"
+DIRECT = "\nThe above exception was the direct cause of the following exception:\n\n"
+TIMEOUT = (
+    "[rank0]:[E301 10:10:00.1 ProcessGroupNCCL.cpp:6] [Rank 0] Watchdog caught collective "
+    "operation timeout: WorkNCCL(SeqNum=9, OpType=BROADCAST) ran for 600001 milliseconds\n"
+)
+WORKER_DIED = (
+    "(raylet) A worker died or was killed while executing a task. It may be the OOM killer.\n"
+    + ray_failure("ray.exceptions.ActorDiedError: The actor died unexpectedly.")
+)
+INSPECTION = prefixed(
+    "ERROR 03-01 10:00:00 [registry.py:4] ",
+    "Error in inspecting model architecture 'Tiny'\n"
+    + traceback("subprocess.CalledProcessError: Command 'x' returned non-zero exit status 1.")
+    + DIRECT
+    + traceback("RuntimeError: Error raised in subprocess:")
+    + traceback("ValueError: a wheel is off"),
+)
+INVALID = "pydantic_core.ValidationError: 1 validation error for ModelConfig\n  Value error, "
+
+CASES = {
+    "cleanup fails while the cause is handled": (
+        traceback("ValueError: bad shape") + HANDLING + main_traceback("OSError: closed"),
+        "python-error",
+        "bad shape",
+    ),
+    "a lookup miss is explained": (
+        traceback("KeyError: 'tiny'") + HANDLING + main_traceback("ValueError: no such family"),
+        "python-error",
+        "no such family",
+    ),
+    "a network error is explained": (
+        traceback("socket.gaierror: [Errno -3] Temporary failure in name resolution")
+        + DIRECT
+        + main_traceback("OSError: We couldn't connect to 'https://hub.invalid' to load it"),
+        "model-unavailable",
+        "couldn't connect",
+    ),
+    "the reason is in the next line": (
+        main_traceback(INVALID + "dtype int3 is unknown [type=value_error]"),
+        "bad-config",
+        "dtype int3",
+    ),
+    "a subprocess's traceback is quoted": (
+        INSPECTION + main_traceback(INVALID + "Model architectures failed to be inspected."),
+        "python-error",
+        "a wheel is off",
+    ),
+    "the compiler speaks first": (
+        "/tmp/k/main.c:5:10: fatal error: Python.h: No such file or directory\n"
+        + engine_error("CalledProcessError: Command '['gcc']' returned non-zero exit status 1."),
+        "missing-dependency",
+        "Python.h",
+    ),
+    "a waiter is printed before the culprit": (
+        TIMEOUT + prefixed("[rank1]: ", main_traceback("IndexError: list index out of range")),
+        "python-error",
+        "IndexError",
+    ),
+    "a waiter hides behind an operator's error": (
+        engine_error(
+            "RuntimeError: The Inner error is reported as above.\n"
+            "EI0002: [PID: 5] The wait execution of the Notify register times out.",
+            "Worker_TP0",
+        )
+        + engine_error("KeyError: 'req-7'", "Worker_TP1"),
+        "python-error",
+        "req-7",
+    ),
+    "a port fails long before the timeout": (
+        "[ERROR] HCCL(9,python3):2025-03-01-10:00:00.1 listen on port[16666] fail. Check "
+        "whether the port is been using by other process.\n" + TIMEOUT,
+        "port-in-use",
+        "16666",
+    ),
+    "clocks outrank file order": (
+        engine_error("ValueError: second", "Worker_TP0", "10:00:30")
+        + engine_error("TypeError: first", "Worker_TP1", "10:00:05"),
+        "python-error",
+        "first",
+    ),
+    "the reason is on a warning line": (
+        "n1:7:9 [0] shm.cc:1 NCCL WARN Error while creating shared memory segment /dev/shm/n\n"
+        + engine_error("RuntimeError: NCCL error: unhandled system error"),
+        "shm-or-disk-full",
+        "/dev/shm",
+    ),
+    "an inner code follows the exception": (
+        engine_error(
+            "RuntimeError: call aclnnCat failed, error code is 361001\n"
+            "[ERROR] 2025-03-01-10:00:00 (PID:5, Device:0, RankID:-1) ERR00100 PTA call acl api "
+            "failed\n[PID: 5] 10:00:00.1 Memory_Allocation_Failure(EL0004): Failed to allocate it."
+        ),
+        "device-oom",
+        "EL0004",
+    ),
+    "storage space means streams": (
+        engine_error(
+            "RuntimeError: NPU function error: CaptureBegin, error code is 207005\n"
+            "        Check the remaining storage space in the hardware environment.\n"
+            "EE9999: [PID: 5] [SqCqManage]Alloc sq cq fail, stream_id=1984"
+        ),
+        "operator-failure",
+        "Alloc sq cq",
+    ),
+    "a device fault leads to an unrelated exception": (
+        "[rank2]:[E301 10:00:00.1 x.cpp:1] watchdog: an illegal memory access was encountered\n"
+        + ANSWERED * 2
+        + engine_error("IndexError: pop from empty list"),
+        "device-memory-fault",
+        "illegal memory",
+    ),
+    "an abort explains a dead worker": (
+        STEPS
+        + "(WorkerDict pid=3) LLVM ERROR: Failed to lower a loop\n"
+        + "(WorkerDict pid=3) Fatal Python error: Aborted\n"
+        + WORKER_DIED,
+        "operator-failure",
+        "LLVM ERROR",
+    ),
+    "an unknown native exception": (
+        "terminate called after throwing an instance of 'X'\n  what():  gasket blown\nAborted\n",
+        "python-error",
+        "gasket",
+    ),
+    "a crash outranks its aftermath": (
+        "Fatal Python error: Segmentation fault\n" + main_traceback("ValueError: no reply"),
+        "killed",
+        "Segmentation",
+    ),
+    "a reward function's traceback is no cause": (
+        STEPS
+        + prefixed("(Task pid=2) ", traceback("TypeError: no", "/s/math_verify/grader.py"))
+        + WORKER_DIED,
+        "killed",
+        "A worker died",
+    ),
+    "the engine vanishes": (
+        SERVER_UP
+        + "ERROR 03-01 10:00:00 [c.py:1] Engine core proc EngineCore_DP0 died unexpectedly.\n"
+        + ENGINE_DEAD,
+        "killed",
+        "died unexpectedly",
+    ),
+    "a dead engine's server answers on": (
+        SERVER_UP + engine_error("KeyError: 'x'") + ANSWERED * 50,
+        "python-error",
+        "KeyError",
+    ),
+    "buffered output follows the failure": (
+        ray_failure("ValueError: nan loss") + STEPS * 10,
+        "python-error",
+        "nan loss",
+    ),
+    "the last validation fails": (
+        STEPS + "Training Progress: 100%|##| 3/3\n" + ray_failure("KeyError: 'reward'"),
+        "python-error",
+        "reward",
+    ),
+    "a script says it is done whatever happened": (
+        STEPS + "run.sh: line 9: 41 Killed     python3 -m train\nTraining completed\n",
+        "killed",
+        "41 Killed",
+    ),
+    "the scheduler ends a training run": (
+        STEPS + "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 10:00 DUE TO TIME LIMIT ***\n",
+        "killed",
+        "TIME LIMIT",
+    ),
+    "the scheduler explains a kill": (
+        "run.sh: line 9: 41 Killed  python3\nslurmstepd: error: Detected 1 oom_kill event in 7\n",
+        "host-oom",
+        "oom_kill",
+    ),
+    "a parser rejects a flag": ("vllm serve: error: no such mode\n", "python-error", "such mode"),
+    "an unknown complaint ends the log": (
+        "INFO 03-01 10:00:00 [a.py:1] starting\nERROR 03-01 10:00:01 [a.py:2] the frob is stuck\n",
+        "python-error",
+        "frob",
+    ),
+    "pytest reports a failure": (
+        "tests/test_a.py:3: in test_a\n    assert f() == 2\nE   assert 1 == 2\n"
+        "========== 1 failed, 2 passed in 1.00s ==========\n",
+        "python-error",
+        "assert 1 == 2",
+    ),
+    "newlines were lost": (
+        engine_error("KeyError: 'lost'").replace("\n", " "),
+        "python-error",
+        "KeyError: 'lost'",
+    ),
+    "source text names an error": (
+        main_traceback("ValueError: late").replace("work()", "fail('CUDA out of memory')"),
+        "python-error",
+        "late",
+    ),
+    "a card leaves the bus": (
+        "[9.1] NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.\n",
+        "hardware-fault",
+        "79",
+    ),
+    "an Xid that software can raise": (
+        "[9.1] NVRM: Xid (PCI:0000:3b:00): 43, pid=5, name=python\n",
+        "device-memory-fault",
+        "43",
+    ),
+}
+
+
+@pytest.mark.parametrize(("log", "kind", "words"), CASES.values(), ids=CASES)
+def test_the_first_cause(log, kind, words):
+    triage = triage_text(log)
+
+    assert triage.kind == kind
+    assert words in triage.line
+
+
+@pytest.mark.parametrize(
+    ("log", "rank"),
+    [
+        (engine_error("KeyError: 1", "Worker_TP3"), 3),
+        (engine_error("KeyError: 1", "Worker_DP1_TP0_EP2"), 2),
+        (engine_error("KeyError: 1", "EngineCore_DP6"), 6),
+        (prefixed("[rank11]: ", main_traceback("KeyError: 1")), 11),
+        (main_traceback("KeyError: 1\n[ERROR] (PID:5, Device:0, RankID:9) ERR99999"), 9),
+        (
+            main_traceback("KeyError: 1")
+            + "Root Cause (first observed failure):\n[0]:\n  rank      : 4 (local_rank: 0)\n",
+            4,
+        ),
+        (ray_failure("KeyError: 1"), None),
+    ],
+)
+def test_rank(log, rank):
+    assert triage_text(log).rank == rank
+
+
+def test_ranks_that_interleave_are_kept_apart_and_folded():
+    logs = [engine_error(f"ValueError: {r} rows", f"Worker_TP{r}").split("\n") for r in (2, 0, 1)]
+
+    triage = triage_text("\n".join(line for lines in zip(*logs, strict=True) for line in lines))
+
+    assert (triage.rank, triage.ranks) == (2, (0, 1, 2))
+
+
+def test_the_faulting_kernel_outranks_the_operator_in_the_headline():
+    triage = triage_text(
+        engine_error(
+            "RuntimeError: The Inner error is reported as above. The operator name is aclnnAdd.\n"
+            "Since the operator is called asynchronously, the stacktrace may be inaccurate.\n"
+            "    Aicore kernel execute failed, fault kernel_name=paged_attention_0, program id=3"
+        )
+    )
+
+    assert triage.operator == "paged_attention_0"
+    assert triage.asynchronous
+    assert "innocent code" in triage.advice
+
+
+def test_a_timeout_names_its_collective_and_blames_nobody():
+    triage = triage_text(TIMEOUT)
+
+    assert (triage.operator, triage.blame, triage.asynchronous) == (
+        "BROADCAST",
+        "undetermined",
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "phase"),
+    [
+        ("profile_run", "profile-run"),
+        ("capture_model", "graph-capture"),
+        ("update_weights_from_ipc", "weight-sync"),
+        ("execute_dummy_batch", "dummy-batch"),
+        ("something_new", None),
+    ],
+)
+def test_phase(function, phase):
+    assert triage_text(traceback("KeyError: 1", function=function)).phase == phase
+
+
+def test_a_failure_with_no_traceback_takes_its_phase_from_progress():
+    assert triage_text(STEPS + "Killed\n").phase == "training"
+
+
+def test_a_wrapper_alone_is_said_to_be_one():
+    assert "not its cause" in triage_text(ENGINE_DEAD).advice

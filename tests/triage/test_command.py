@@ -1,0 +1,95 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from triage.logs import SERVER_UP, engine_error
+from vhil.cli.main import main
+
+LOG = SERVER_UP + engine_error("RuntimeError: the flux \x1b]0;title\x07drifted", "Worker_TP1")
+FIELDS = {"failed", "kind", "line", "line_number", "rank", "operator", "phase", "blame", "advice"}
+
+
+@pytest.fixture
+def log(tmp_path):
+    path = tmp_path / "run.log"
+    path.write_text(LOG)
+    return path
+
+
+def as_json(capsys, *args):
+    assert main(["triage", "--json", *map(str, args)]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_people_get_the_cause_first_and_no_escape_codes(log, capsys):
+    assert main(["triage", str(log)]) == 0
+
+    report = capsys.readouterr().out
+    assert report.startswith("python-error: RuntimeError: the flux drifted\nrank 1, ")
+    assert f"{log}:7" in report
+    assert "\x1b" not in report
+
+
+@pytest.mark.parametrize(("text", "kind"), [(LOG, "python-error"), (SERVER_UP, "none")])
+def test_a_pipe_gives_every_field(monkeypatch, capsys, text, kind):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+
+    result = as_json(capsys, "-")
+
+    assert result.keys() >= FIELDS
+    assert result["kind"] == kind
+
+
+def test_a_folder_is_searched_for_logs_only(tmp_path, capsys):
+    (tmp_path / "worker").mkdir()
+    (tmp_path / "worker" / "stderr").write_text(LOG)
+    (tmp_path / "notes.md").write_text("RuntimeError: CUDA out of memory\n")
+    (tmp_path / "core").write_bytes(b"\x7fELF\0\0\nRuntimeError: CUDA out of memory\n")
+
+    assert as_json(capsys, tmp_path)["file"] == str(tmp_path / "worker" / "stderr")
+
+
+@pytest.mark.parametrize(("name", "words"), [("absent.log", "cannot read"), (".", "no log")])
+def test_nothing_to_read_is_bad_usage(tmp_path, capsys, name, words):
+    assert main(["triage", str(tmp_path / name)]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_a_users_signature_comes_first(log, tmp_path, capsys, monkeypatch):
+    own = tmp_path / "own.toml"
+    own.write_text(
+        '[[signature]]\nkind = "hardware-fault"\nphrases = ["FLUX*ted$"]\nadvice = "Call us."\n'
+    )
+
+    result = as_json(capsys, log, "--signatures", own)
+    monkeypatch.setenv("VHIL_SIGNATURES", str(own))
+
+    assert (result["kind"], result["blame"]) == ("hardware-fault", "machine")
+    assert result["advice"] == "Call us."
+    assert as_json(capsys, log) == result
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('[[signature]]\nkind = "oom"\nphrases = ["x"]', "signature #1 kind: Input should be"),
+        ('[[signature]]\nphrases = "x"', "must be a list"),
+        ('[[signature]]\nphrases = ["*"]', "every line"),
+        ('[[signature]]\nphrases = ["x"]\nadvise = "y"', "advise: unknown key"),
+        ("[[signature]", "not valid TOML"),
+    ],
+)
+def test_a_bad_signature_is_explained(log, tmp_path, capsys, text, words):
+    (tmp_path / "own.toml").write_text(text)
+
+    assert main(["triage", str(log), "--signatures", str(tmp_path / "own.toml")]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_importing_triage_loads_nothing_heavy():
+    code = "import sys, vhil.diagnose.triage; print({'numpy', 'pydantic'} & set(sys.modules))"
+
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

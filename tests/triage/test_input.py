@@ -1,0 +1,124 @@
+"""Logs as people save them, several at once, and very big ones."""
+
+import bz2
+import gzip
+import importlib
+import json
+import lzma
+import tracemalloc
+
+import pytest
+
+from triage.logs import ENGINE_DEAD, SERVER_UP, STEPS, engine_error, prefixed, traceback
+from vhil.diagnose.triage import lines, scan, triage_files, triage_text
+from vhil.errors import UsageError
+
+ERROR = "KeyError: 'größe'"
+LOG = SERVER_UP + engine_error(ERROR, "Worker_TP1")
+LINE_NUMBER = 7
+
+
+def written(tmp_path, data, name="run.log"):
+    path = tmp_path / name
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return path
+
+
+SAVED = {
+    "crlf": LOG.replace("\n", "\r\n"),
+    "cr": LOG.replace("\n", "\r"),
+    "bom": LOG.encode("utf-8-sig"),
+    "utf-16": LOG.encode("utf-16"),
+    "utf-16 with no mark": LOG.encode("utf-16-be"),
+    "invalid bytes": b"\xff\x80" + LOG.encode(),
+    "gzip": gzip.compress(LOG.encode()),
+    "gzip of utf-16": gzip.compress(LOG.encode("utf-16")),
+    "gzip cut off": gzip.compress((LOG + STEPS * 9).encode())[:-12],
+    "bzip2": bz2.compress(LOG.encode()),
+    "xz": lzma.compress(LOG.encode()),
+    "colours": LOG.replace("(Worker", "\x1b[1;36m(Worker").replace("=5)", "=5)\x1b[0m"),
+    "progress bars": prefixed(" 10%|#  | 1/10\r", LOG),
+    "github": prefixed("2025-03-01T10:00:00.1234567Z ", LOG),
+    "gitlab": prefixed("2025-03-01T10:00:00.123456Z 01O ", LOG),
+    "buildkite": prefixed("\x1b_bk;t=1740000000000\x07", LOG),
+    "compose": prefixed("vllm-1  | ", LOG),
+    "journal": prefixed("Mar 01 10:00:00 node vllm[77]: ", LOG),
+    "docker": "".join(
+        json.dumps({"log": line}, separators=",:") + "\n" for line in LOG.split("\n")
+    ),
+    "no indents": LOG.replace("   ", " ").replace("  ", " "),
+    "cut off": LOG[: LOG.index(ERROR) + len(ERROR)],
+}
+
+
+@pytest.mark.parametrize("data", SAVED.values(), ids=SAVED)
+def test_however_it_was_saved(tmp_path, data):
+    triage = triage_files([written(tmp_path, data)])
+
+    assert (triage.message, triage.line_number, triage.rank) == (ERROR, LINE_NUMBER, 1)
+
+
+def test_an_offset_hides_what_came_before_but_keeps_line_numbers(tmp_path):
+    earlier = engine_error("ValueError: an earlier test's")
+    path = written(tmp_path, earlier + LOG)
+
+    triage = triage_files([path], {path: len(earlier)})
+
+    assert (triage.message, triage.line_number) == (ERROR, earlier.count("\n") + LINE_NUMBER)
+    assert not triage_files([path], {path: 10**9}).failed
+
+
+def test_the_file_with_the_cause_outranks_the_one_with_the_wrapper(tmp_path):
+    paths = [written(tmp_path, ENGINE_DEAD, "a.log"), written(tmp_path, LOG, "b.log")]
+
+    assert triage_files(paths).file == str(paths[1])
+
+
+def test_standard_output_can_show_that_the_run_outlived_standard_error(tmp_path):
+    errors = written(tmp_path, traceback("ImportError: no kernels"), "job.err")
+    output = written(tmp_path, STEPS + "Final validation metrics: {}\n", "job.out")
+
+    assert triage_files([errors]).failed
+    assert not triage_files([errors, output]).failed
+
+
+@pytest.mark.parametrize(
+    ("data", "words"), [(b"PK\x03\x04rest", "Unpack"), (b"\x1f\x8bnot gzip at all", "damaged")]
+)
+def test_what_cannot_be_read_is_never_called_healthy(tmp_path, data, words):
+    with pytest.raises(UsageError, match=words):
+        triage_files([written(tmp_path, data)])
+
+
+@pytest.mark.parametrize(
+    "cause", [engine_error(ERROR), "run.sh: line 3: 9 Killed  python\n", "x: error: argument -n\n"]
+)
+def test_a_cause_in_the_middle_of_a_big_log_is_found_by_reading_little(monkeypatch, cause):
+    parsed = []
+    monkeypatch.setattr(scan, "parse", lambda *line: parsed.append(1) or lines.parse(*line))
+    idle = 'INFO:     127.0.0.1:5000 - "GET /health HTTP/1.1" 200 OK' + " " * 500 + "\n"
+
+    triage = triage_text(idle * 15_000 + cause + idle * 15_000)
+
+    assert triage.line_number - 15_000 == triage_text(cause).line_number
+    assert len(parsed) < 5_000
+
+
+def test_a_cause_is_kept_through_a_flood_of_later_errors():
+    flood = "".join(f"ERROR: request {n} has no engine\nOSError: gone\n" for n in range(1500))
+
+    assert triage_text(flood + LOG + flood).message == ERROR
+
+
+def test_one_huge_line_is_read_in_little_memory(tmp_path):
+    path = written(tmp_path, b"x" * 20_000_000 + b" RuntimeError: CUDA out of memory.")
+    importlib.import_module("numpy")  # Its own memory is not the point.
+    tracemalloc.start()
+
+    triage = triage_files([path])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert (triage.kind, triage.line_number) == ("device-oom", 1)
+    assert "CUDA out of memory" in triage.line
+    assert peak < 15_000_000
