@@ -22,6 +22,7 @@ _SELECTORS = (
     "vllm_ascend.ops.layers.experts_selector:select_experts",
     "vllm_ascend.ops.fused_moe:select_experts",
 )
+ROUTER_FUNCTIONS = (_SELECTOR_310, *_SELECTORS)
 # vllm-ascend picks its kernel by the hidden size, so this is a real model's, DeepSeek-V3's.
 _HIDDEN_SIZE = 7168
 _MOST_EXPERTS = 2048

@@ -15,6 +15,7 @@ from vhil.stack.attach import hook
 class AscendWorker(DeviceWorker):
     device_type = "npu"
     collective_backend = "hccl"
+    router_functions = routers.ROUTER_FUNCTIONS
     expandable_segments_environment: Mapping[str, str] = {
         "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"
     }
