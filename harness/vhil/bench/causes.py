@@ -35,9 +35,11 @@ def cause_of(error: BaseException, triage: Triage) -> Cause:
     if not isinstance(error, ChildFailure):
         return Cause(kind="python-error", line=f"{type(error).__name__}: {line}")
     if triage.failed and not (isinstance(error, ChildCrashed) and triage.kind == "killed"):
+        logged = triage.message or triage.line or line
         return Cause(
             kind=triage.kind,
-            line=(triage.message or triage.line or line)[:_LONGEST_LINE],
+            # A log has only the type of an exception that came with no message.
+            line=line if line.startswith(f"{logged}: ") else logged[:_LONGEST_LINE],
             # Only the machine itself can take the blame, and a log's word is not enough.
             blame="undetermined" if triage.blame == "machine" else triage.blame,
             rank=triage.rank,

@@ -1,5 +1,6 @@
 """The ways in which a child fails."""
 
+import traceback
 from pathlib import Path
 
 
@@ -24,3 +25,10 @@ class ChildHung(ChildFailure):
 
 class ChildFlooded(ChildFailure):
     """Its log outgrew the limit."""
+
+
+def summarise(error: BaseException) -> str:
+    """Its type and message. The line that raised it stands in for a message that is missing."""
+    frames = traceback.extract_tb(error.__traceback__)
+    message = str(error).strip() or (frames[-1].line if frames else "")
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from vhil.errors import VhilError
+from vhil.process.failures import summarise
 from vhil.process.messages import Call, Raised
 
 
@@ -62,7 +63,7 @@ def _describe(error: BaseException) -> Raised:
         print(text, file=sys.stderr, flush=True)
     if isinstance(error, VhilError):
         return Raised(str(error), text, type(error).__name__)
-    return Raised(f"{type(error).__name__}: {error}", text, None)
+    return Raised(summarise(error), text, None)
 
 
 if __name__ == "__main__":
