@@ -13,7 +13,8 @@ PROVIDER = {
         __version_tuple__ = (0, 10, 0)
         LAZY = {"Params": ".config", "Later": ".config"}
         if TYPE_CHECKING:
-            from .config import Params
+            from .config import Mode, Params
+        __all__ = ["Mode", "Params"]
         def __getattr__(name):
             raise AttributeError(name)
     """,

@@ -116,11 +116,15 @@ CASES = {
             Engine.h  # !Engine.h
         if IS_OLD:
             Engine.i  # !Engine.i; version check
-            import verl.only_for_old
+            import verl.only_for_old, verl.also_by_name, verl.vendored.llm
+        ENTRY = "verl.also_by_name.Server"
         if supports(vllm.__version__):
             Engine.j  # !Engine.j; version check
     """,
     "only_for_old": "from vllm.ancient import Thing  # !vllm.ancient; version check",
+    "also_by_name": "from vllm.ancient import Thing  # !vllm.ancient",
+    "vendored/llm": "from . import worker",
+    "vendored/worker": "from . import llm\nimport vllm.ancient  # !vllm.ancient; version check",
     "callers": """
         from vllm.engine import Engine
         from verl.helpers import IS_OLD

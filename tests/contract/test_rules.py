@@ -6,6 +6,7 @@ CASES = {
         import vllm.moved  # !vllm.moved
         from vllm import Later, Params, engine
         from vllm import Nothing  # !vllm.Nothing
+        from vllm import Mode  # !vllm.Mode
         from vllm.inputs import Prompt, starred
         from vllm.inputs import Hint  # !inputs.Hint
         from vllm.inputs import (

@@ -52,22 +52,28 @@ class Guards:
                 return guard
         if module.tree in path:
             return None
-        return self._all_guarded(self._importers(module), use, (*path, module.tree), holder)
+        path = (*path, module.tree)
+        guard = self._all_guarded(self._importers(module.name), use, path)
+        # A `try` around an import does nothing for a function that is called later.
+        if guard and not (holder and guard == "try"):
+            return guard
+        # A whole package may be kept for other versions, its modules importing one another.
+        package = module.name.rpartition(".")[0]
+        guard = self._all_guarded(self._importers(package), use, path) if "." in package else None
+        return guard if guard == "version check" else None
 
     def _all_guarded(
-        self,
-        places: Iterator[tuple[Module, ast.AST]],
-        use: Mismatch,
-        path: tuple[ast.AST, ...],
-        holder: ast.AST | None = None,
+        self, places: Iterator[tuple[Module, ast.AST]], use: Mismatch, path: tuple[ast.AST, ...]
     ) -> str | None:
-        guard = None
+        """None unless there is a place, other than for typing, and each one is guarded."""
+        found = None
         for module, node in places:
             guard = self._find(module, node, use, path)
-            # A `try` around an import does nothing for a function that is called later.
-            if guard is None or (holder and guard == "try"):
+            if guard is None:
                 return None
-        return guard
+            if guard != "TYPE_CHECKING":
+                found = guard
+        return found
 
     def _catches(self, child: ast.AST, parent: ast.AST, use: Mismatch, *, nearby: bool) -> bool:
         # A catch-all far up the call chain is error handling, not a fallback for this use.
@@ -117,18 +123,25 @@ class Guards:
                     if not found or any(symbol.node is function for symbol in found):
                         yield module, node
 
-    def _importers(self, home: Module) -> Iterator[tuple[Module, ast.AST]]:
-        """The statements that import a module or anything in it."""
+    def _importers(self, home: str) -> Iterator[tuple[Module, ast.AST]]:
+        """Where a module or package is imported from outside, by a statement or by its name."""
+        inside = f"{home}."
         for module in self._survey.consumer.modules.values():
-            if not any(f"{name}.".startswith(f"{home.name}.") for name in module.imports):
+            if f"{module.name}.".startswith(inside):
                 continue
-            for alias in module.nodes(ast.alias):
-                statement = module.parent(alias)
-                origin = (
-                    f"{module.origin(statement)}." if isinstance(statement, ast.ImportFrom) else ""
-                )
-                if statement and f"{origin}{alias.name}.".startswith(f"{home.name}."):
-                    yield module, statement
+            if f'"{home}' in module.text:
+                texts = module.nodes(ast.Constant)
+                yield from ((module, t) for t in texts if f"{t.value!s}.".startswith(inside))
+            if any(f"{name}.".startswith(inside) for name in module.imports):
+                for alias in module.nodes(ast.alias):
+                    statement = module.parent(alias)
+                    origin = (
+                        f"{module.origin(statement)}."
+                        if isinstance(statement, ast.ImportFrom)
+                        else ""
+                    )
+                    if statement and f"{origin}{alias.name}.".startswith(inside):
+                        yield module, statement
 
 
 def _conditions(child: ast.AST, parent: ast.AST) -> Iterator[tuple[ast.expr, bool]]:

@@ -67,8 +67,9 @@ class Names:
     def _member(self, module: Module, name: str) -> list[Symbol] | None:
         bound = module.bindings(module.tree)
         bindings = bound.get(name, [])
-        if "__getattr__" not in bound:
-            bindings = [b for b in bindings if not _only_for_typing(module, b.statement)]
+        at_run_time = [b for b in bindings if not _only_for_typing(module, b.statement)]
+        if at_run_time != bindings and not _may_make(module, name):
+            bindings = at_run_time
         if bindings:
             return self._follow_all(module, name, bindings)
         if child := self._submodule(module, name):
@@ -185,4 +186,5 @@ def _may_make(module: Module, name: str) -> bool:
         return True
     hooks = module.bindings(module.tree).get("__getattr__", [])
     refuses = all(any(isinstance(s, ast.Raise) for s in statements(h.statement)) for h in hooks)
-    return bool(hooks) and (not refuses or bool(re.search(rf"[\"']{word}[\"']", module.text)))
+    served = re.sub(r"__all__ = [\[(][^\])]*", "", module.text) if hooks else ""
+    return bool(hooks) and (not refuses or bool(re.search(rf"[\"']{word}[\"']", served)))

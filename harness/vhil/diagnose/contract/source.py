@@ -21,6 +21,7 @@ Scope = ast.Module | ast.ClassDef | Function
 Node = TypeVar("Node", bound=ast.AST)
 
 COMPILED = (".so", ".pyd")
+_PLAIN_IMPORT = re.compile(r"import (?<![\w.] import )([\w., ]+)")
 _FROM_IMPORT = re.compile(r"from (\.*)([\w.]*) import (\([^)]*|.*)")
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 
@@ -161,7 +162,7 @@ class Module:
     @cached_property
     def imports(self) -> set[str]:
         """The names of all that it may import, read from the text since parsing is slow."""
-        found = set(re.findall(r"import ([\w.]+)", self.text))
+        found = set(re.findall(r"[\w.]+", " ".join(_PLAIN_IMPORT.findall(self.text))))
         for dots, path, names in _FROM_IMPORT.findall(self.text):
             origin = self.origin(ast.ImportFrom(path, [], len(dots)))
             found |= {origin, *(f"{origin}.{name}" for name in re.findall(r"\w+", names))}

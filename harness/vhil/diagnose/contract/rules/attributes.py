@@ -46,17 +46,23 @@ def _check_setting(survey: Survey, module: Module, node: ast.Attribute) -> None:
     if last_name(node.value) in ("self", "cls"):
         return
     values = survey.values.provided(module, node.value)
-    if not values or not all(v.instance and survey.names.is_provided(v.symbol) for v in values):
+    if not values or not all(_is_settings(survey, value) for value in values):
         return
     survey.uses[Kind.ATTRIBUTE] += 1
     name = node.attr
     if (
-        all(survey.values.lacks(value, name) and not _is_layer(survey, value) for value in values)
+        all(survey.values.lacks(value, name) for value in values)
         and not is_read(survey, name)
         and not survey.provider.matches(name, rf"attr\([^()]*[\"']{name}[\"']")
     ):
         complaint = "does not exist, so setting it has no effect"
         survey.report(Kind.ATTRIBUTE, module, node, f"{values[0].symbol.name}.{name}", complaint)
+
+
+def _is_settings(survey: Survey, value: Value) -> bool:
+    """Other objects are often used to carry notes for a third package."""
+    is_named_so = value.symbol.name.endswith(("Config", "Args", "Params"))
+    return value.instance and is_named_so and survey.names.is_provided(value.symbol)
 
 
 def is_read(survey: Survey, name: str) -> bool:

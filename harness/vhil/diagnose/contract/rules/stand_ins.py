@@ -72,6 +72,8 @@ def _calls(survey: Survey, stand_in: StandIn) -> Iterator[tuple[Module, ast.Call
     """The provider's calls that may reach the stand-in, going by name."""
     name = stand_in.original.name.rpartition(".")[2]
     is_method = stand_in.owner.is_class
+    if name == "__init__":
+        name, is_method = stand_in.owner.short_name, False
     family = {cls.node for cls in survey.classes.mro(stand_in.owner)}
     homes = {cls.module for cls in survey.classes.mro(stand_in.owner)}
     for module in survey.provider.containing(f".{name}(" if is_method else f"{name}("):
