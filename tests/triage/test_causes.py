@@ -225,6 +225,12 @@ CASES = {
         "killed",
         "died unexpectedly",
     ),
+    "figures lag behind a death": (
+        "ERROR 03-01 10:00:00 [e.py:1] Worker proc VllmWorker-1 died unexpectedly.\n"
+        "INFO 03-01 10:00:05 [l.py:1] Avg generation throughput: 75.4 tokens/s\n",
+        "killed",
+        "VllmWorker-1",
+    ),
     "a dead engine's server answers on": (
         SERVER_UP + engine_error("KeyError: 'x'") + ANSWERED * 50,
         "python-error",
@@ -239,6 +245,13 @@ CASES = {
         STEPS + "Training Progress: 100%|##| 3/3\n" + ray_failure("KeyError: 'reward'"),
         "python-error",
         "reward",
+    ),
+    "a later job shares the log": (
+        SERVER_UP
+        + "INFO:     Shutting down\n"
+        + traceback("KeyError: 'w'", function="load_weights"),
+        "python-error",
+        "KeyError",
     ),
     "a script says it is done whatever happened": (
         STEPS + "run.sh: line 9: 41 Killed     python3 -m train\nTraining completed\n",
@@ -366,6 +379,12 @@ def test_phase(function, phase):
 
 def test_a_failure_with_no_traceback_takes_its_phase_from_progress():
     assert triage_text(STEPS + "Killed\n").phase == "training"
+
+
+def test_a_crash_takes_its_phase_from_the_stack_that_follows():
+    log = 'Fatal Python error: Segmentation fault\n  File "runner.py", line 7 in capture_model\n'
+
+    assert triage_text(log).phase == "graph-capture"
 
 
 def test_a_wrapper_alone_is_said_to_be_one():

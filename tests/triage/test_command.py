@@ -58,6 +58,13 @@ def test_nothing_to_read_is_bad_usage(tmp_path, capsys, name, words):
     assert words in capsys.readouterr().err
 
 
+def test_an_empty_log_is_pointed_out(log, capsys):
+    log.write_text("")
+
+    assert main(["triage", str(log)]) == 0
+    assert "is empty" in capsys.readouterr().err
+
+
 def test_a_users_signature_comes_first(log, tmp_path, capsys, monkeypatch):
     own = tmp_path / "own.toml"
     own.write_text(

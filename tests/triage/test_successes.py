@@ -40,6 +40,11 @@ CASES = {
         GENERATED + "ERROR 03-01 10:00:00 [c.py:1] Engine core proc 0 died unexpectedly.\n",
         GENERATED,
     ),
+    "a thread loses its pipe at exit": (GENERATED + traceback("EOFError"), GENERATED),
+    "a benchmark kills its server": (
+        SERVING + "=== Serving Benchmark Result ===\nrun.sh: line 9: 41 Killed  vllm serve\n",
+        "Benchmark",
+    ),
     "a destructor fails": (
         "Exception ignored in: <function Engine.__del__>\n" + traceback("TypeError: no"),
         "Exception ignored",

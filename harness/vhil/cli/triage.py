@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from vhil.diagnose.triage.source import Block, logs_in, read_blocks
 from vhil.errors import ExitCode, UsageError
 
 _WIDTH = 100
+_PIPE = "standard input"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,12 +44,21 @@ def _logs(names: list[str]) -> Iterator[tuple[str | None, Iterable[Block]]]:
         if name == "-":
             if sys.stdin is None:
                 raise UsageError("standard input is closed. Pipe a log in, or name a file.")
-            yield None, read_blocks(sys.stdin.buffer, "standard input")
+            yield None, _noting_if_empty(read_blocks(sys.stdin.buffer, _PIPE), _PIPE)
         elif not name:
             raise UsageError("the log's name is empty. Name a file, a folder, or - for a pipe.")
+        elif os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises if it may not look)
+            yield from ((str(path), file_blocks(path)) for path in logs_in(Path(name)))
         else:
-            for path in logs_in(Path(name)) if Path(name).is_dir() else [Path(name)]:
-                yield str(path), file_blocks(path)
+            yield name, _noting_if_empty(file_blocks(Path(name)), name)
+
+
+def _noting_if_empty(blocks: Iterator[Block], name: str) -> Iterator[Block]:
+    if first := next(blocks, None):
+        yield first
+        yield from blocks
+    else:
+        print(f"vhil: {name} is empty, so it says nothing about the run.", file=sys.stderr)
 
 
 def _report(triage: Triage) -> Iterator[str]:
@@ -64,7 +75,7 @@ def _report(triage: Triage) -> Iterator[str]:
     }
     yield ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
     yield ""
-    yield f"{_shortened(triage.file or 'standard input', 4096)}:{triage.line_number}"
+    yield f"{_shortened(triage.file or _PIPE, 4096)}:{triage.line_number}"
     digits = len(str(triage.context[-1][0]))
     for number, text in triage.context:
         pointer = ">" if number == triage.line_number else " "

@@ -93,11 +93,12 @@ def _phase(finding: Finding, echoes: Sequence[Event]) -> str | None:
     """A native error has no frames, so those of the exceptions that it led to stand in."""
     event = finding.event
     later = [e for e in neighbours(finding.scan, event) if e.line.number > event.line.number]
-    for traced in (event, *echoes, *later):
-        if traced.launch == event.launch and (traced is event or not traced.handled):
-            phase = finding.scan.catalog.phases.match("\n".join(traced.frames) + "\n")
-            if phase:
-                return phase.name
+    others = [e.frames for e in (*echoes, *later) if e.launch == event.launch and not e.handled]
+    # A crash prints its stack after itself.
+    dump = [] if event.frames else [line.body for line in event.after if 'File "' in line.body]
+    for frames in (event.frames, *others, dump[::-1]):
+        if phase := finding.scan.catalog.phases.match("\n".join(frames) + "\n"):
+            return phase.name
     return event.phase
 
 

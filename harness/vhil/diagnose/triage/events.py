@@ -61,7 +61,8 @@ _ENDING = r"(?:Error|Exception|Interrupt|Exit|Timeout|Expired|Failed|Failure|Not
 _TAIL = r"(?:\([\w.]{1,80}\))?(?::(?!:)|$)"
 _NAMED = re.compile(rf"{_NAME}((?:[A-Z_]\w{{0,80}}){_ENDING}|Exception|StopIteration){_TAIL}")
 # After frames, any class will do, as will a module's own lower-case `error`.
-_AFTER_FRAMES = re.compile(rf"{_NAME}(_?[A-Z][a-z]\w{{1,80}}|(?<=\.)\w{{2,80}}){_TAIL}")
+_LABEL = "(?:Note|Warning|Hint|Prompt|Output|Explanation|Solution|Reason):"
+_AFTER_FRAMES = re.compile(rf"(?!{_LABEL}){_NAME}(_?[A-Z][a-z]\w{{1,80}}|(?<=\.)\w{{2,80}}){_TAIL}")
 _EMBEDDED = re.compile(r"(?:Error|Exception)(?:\(\w{1,80}\))?: ")
 _GLUED = re.compile(rf"{_EMBEDDED.pattern}|(?<=Assertion)Error$")
 _EMBEDDED_NAME = re.compile(r"(?:[a-z_]\w*\.)*([A-Z]\w+(?:Error|Exception))$")

@@ -57,8 +57,10 @@ _PREFIXES = (
 _PREFIX = re.compile(rf"[ \t]*(?:{'|'.join(_PREFIXES)})")
 # What a container runner, a cluster launcher or CI puts first on every line.
 _RUNNER = re.compile(
-    r"(?P<name>[a-z][\w.-]{0,60} +\|| {0,3}\d{1,4}:|[a-z\d][\w.-]{0,40}\d:)(?= |$)|##\[\w+\]"
-    rf"|{_DATE} {_CLOCK} \S{{1,60}} [\w.-]{{1,40}}\[\d+\]:|[^\t]{{1,99}}\t[^\t]{{1,99}}\t(?=\d{{4}}-)"
+    r"(?P<name>[a-z][\w.-]{0,60} +\|| {0,3}\d{1,4}:|[a-z\d][\w.-]{0,40}\d:)(?= |$)"
+    r"|##\[\w+\]"
+    rf"|{_DATE} {_CLOCK} \S{{1,60}} [\w.-]{{1,40}}\[\d+\]:"
+    r"|[^\t]{1,99}\t[^\t]{1,99}\t(?=\d{4}-)"
     rf"|\S{{20,40}} std(?:out|err) [FP]"
 )
 _GLUED = re.compile(rf"{_TAG}|\[rank\d+\]:|(?:ERROR|WARNING|INFO) \d\d-\d\d \d\d:\d\d:\d\d")

@@ -9,6 +9,8 @@ WORK = 10.0
 _MILESTONE, _INFO, _PLAIN = WORK / 2, WORK / 20, WORK / 100
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _MOST_REMEMBERED = 5000
+# Their frames are on the stack for as long as an engine lives; a teardown may also import.
+_STANDING_PHASES = ("generation", "start-up", "import")
 
 
 class Progress:
@@ -83,7 +85,15 @@ class Progress:
         if signature and not signature.vague and self._catalog.is_severe(signature):
             return False
         if self._state == "batch-done":
-            return not (event.frames or event.fatal)
+            if event.fatal:
+                # A script that has benchmarked a server may end it with any signal.
+                return served and signature is not None and signature.kind == "killed"
+            return not (event.frames and event.tier is Tier.CAUSE)
         if event.tier is Tier.COMPLAINT and event.line.level is Level.NONE and signature is None:
             return bool(self._seen - {"launch", "milestone"})
-        return self._state in ("stop", "finish")
+        return self._state in ("stop", "finish") and not self._is_new_work(event)
+
+    def _is_new_work(self, event: Event) -> bool:
+        """An ending upsets what was running. An error in any other phase is another job's."""
+        phase = self._catalog.phases.match("\n".join(event.frames) + "\n")
+        return event.tier is Tier.CAUSE and phase is not None and phase.name not in _STANDING_PHASES

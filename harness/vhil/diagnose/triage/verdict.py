@@ -86,6 +86,8 @@ def _stamina(event: Event) -> float:
     """How much healthy output must follow an event to show that the run went on."""
     if event.fatal or event.uncaught or (event.signature and event.signature.asynchronous):
         return 5 * WORK
+    if event.signature and event.signature.kind == "killed":
+        return 3 * WORK  # Figures for the work before a death may be printed after it.
     return WORK if event.exception or event.tier >= Tier.SYMPTOM else WORK / 5
 
 
