@@ -10,9 +10,10 @@ from vhil.checks.generation import Expectation, Generation
 class ModelReference:
     def __init__(self, bench: Bench, model: Model) -> None:
         self.record = bench.trial.record
+        self.dtype = bench.target.dtype
         self._bench = bench
         self._model = model
 
     def expect(self, generations: Sequence[Generation]) -> list[Expectation]:
-        arguments = str(self._model.path), self._bench.target.dtype, list(generations)
+        arguments = str(self._model.path), self.dtype, list(generations)
         return list(self._bench.run_on_host("vhil.stack.reference:expect", *arguments))

@@ -12,7 +12,9 @@ from vhil.checks.record import Record
 from vhil.results.records import ErrorCurve
 
 # In root-mean-square rounding errors of the reference; docs/comparisons.md has the measurements.
-NOISE_MULTIPLE = 12
+# float32 has more, since there the reference is as noisy as the engine, and a kernel's
+# approximate exponential is no longer lost in the rounding.
+NOISE_MULTIPLE = {"float32": 50, "bfloat16": 12, "float16": 12}
 TIE_SHIFT_MULTIPLE = 2
 LEAST_JUDGED_SHARE = 0.25
 
@@ -23,6 +25,7 @@ class Mismatch(AssertionError):
 
 class Reference(Protocol):
     record: Record
+    dtype: str
 
     def expect(self, generations: Sequence[Generation]) -> list[Expectation]: ...
 
@@ -51,7 +54,7 @@ def assert_matches(
     __tracebackhide__ = True
     _check_complete(generations, label)
     expectations = reference.expect(generations)
-    limits = _limits(expectations)
+    limits = _limits(expectations, reference.dtype)
     triples = list(zip(generations, expectations, limits, strict=True))
     comparisons = [_Comparison(got, want.logprobs, limit) for got, want, limit in triples]
     _judge(comparisons, reference.record, "logprob_error", label, "the reference")
@@ -74,7 +77,7 @@ def assert_differs(generations: Sequence[Generation], reference: Reference) -> N
     __tracebackhide__ = True
     _check_complete(generations, "the engine")
     expectations = reference.expect(generations)
-    triples = zip(generations, expectations, _limits(expectations), strict=True)
+    triples = zip(generations, expectations, _limits(expectations, reference.dtype), strict=True)
     if not any((_Comparison(g, e.logprobs, limit).errors > limit).any() for g, e, limit in triples):
         raise Mismatch("the engine still matches the weights that it should have left behind")
 
@@ -97,9 +100,9 @@ def _check_complete(generations: Sequence[Generation], label: str) -> None:
             )
 
 
-def _limits(expectations: Sequence[Expectation]) -> list[NDArray[np.float64]]:
+def _limits(expectations: Sequence[Expectation], dtype: str) -> list[NDArray[np.float64]]:
     rounding = np.concatenate([expectation.rounding.ravel() for expectation in expectations])
-    limit = NOISE_MULTIPLE * float(np.sqrt(np.mean(rounding**2)))
+    limit = NOISE_MULTIPLE[dtype] * float(np.sqrt(np.mean(rounding**2)))
     return [
         np.where(each.tie_shift <= limit, limit + TIE_SHIFT_MULTIPLE * each.tie_shift, np.nan)
         for each in expectations
