@@ -1,11 +1,10 @@
 """What verl and vllm-ascend use of vLLM is there, read from the source without running any."""
 
-import re
 from functools import cache
 
 import pytest
 
-from vhil.diagnose.contract import Finding, Kind, Report, check, locate
+from vhil.diagnose.contract import Kind, Report, check, describe_drift, locate
 
 pytestmark = pytest.mark.premerge
 each_kind = pytest.mark.parametrize("kind", list(Kind), ids=[kind.value for kind in Kind])
@@ -14,19 +13,6 @@ each_kind = pytest.mark.parametrize("kind", list(Kind), ids=[kind.value for kind
 @cache
 def report_on(consumer: str) -> Report:
     return check(locate(consumer), locate("vllm"))
-
-
-def describe(findings: list[Finding]) -> str:
-    """Known issues match the first line, so it names every finding and nothing that varies."""
-    labels = sorted({finding.label for finding in findings})
-    only_these = f"^API drift: (({'|'.join(map(re.escape, labels))})(, |$))+$"
-    return "\n".join(
-        [
-            f"API drift: {', '.join(labels)}",
-            *map(str, findings),
-            f"To list these and no others as a known issue: cause = '{only_these}'",
-        ]
-    )
 
 
 def assert_no_drift(report: Report, kind: Kind, record) -> None:
@@ -40,7 +26,7 @@ def assert_no_drift(report: Report, kind: Kind, record) -> None:
         guarded=len(findings) - len(unguarded),
     )
     if unguarded:
-        raise AssertionError(describe(unguarded))
+        raise AssertionError(describe_drift(unguarded))
     # Some releases of verl override and patch nothing; all of them import, read and call.
     if kind not in (Kind.OVERRIDE, Kind.PATCH):
         assert report.uses[kind], f"no {kind.value} of {report.provider} was found to check"

@@ -1,6 +1,7 @@
 """What a check reports."""
 
 import ast
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -64,3 +65,16 @@ class Report:
     @property
     def unguarded(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.guarded]
+
+
+def describe_drift(findings: list[Finding]) -> str:
+    """Known issues match the first line, so it names every finding and nothing that varies."""
+    labels = sorted({finding.label for finding in findings})
+    only_these = f"^API drift: (({'|'.join(map(re.escape, labels))})(, |$))+$"
+    return "\n".join(
+        [
+            f"API drift: {', '.join(labels)}",
+            *map(str, findings),
+            f"To list these and no others as a known issue: cause = '{only_these}'",
+        ]
+    )
