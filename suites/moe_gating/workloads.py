@@ -43,7 +43,12 @@ def _logits(experts: int, generator: Any) -> dict[str, Any]:
 
 
 def route(
-    routing: Routing, dtype: str, bias_centre: float | None, seed: int, empty: bool, vendor: str = ""
+    routing: Routing,
+    dtype: str,
+    bias_centre: float | None,
+    seed: int,
+    empty: bool,
+    vendor: str = "",
 ) -> tuple[list[Routed], list[str]] | str:
     """Returns the calls and the operators that ran, or why `vendor`'s operator does not apply."""
     worker = child_context().worker
@@ -53,12 +58,18 @@ def route(
     bias = None
     if bias_centre is not None:
         bias = bias_centre + torch.randn(routing.experts, generator=generator) / 4
-    inputs = {"0 tokens": torch.zeros(0, routing.experts)} if empty else _logits(routing.experts, generator)
+    inputs = (
+        {"0 tokens": torch.zeros(0, routing.experts)}
+        if empty
+        else _logits(routing.experts, generator)
+    )
 
     def call(label: str, drawn: Any) -> Routed:
         logits = drawn.to(getattr(torch, dtype))
         weights, ids = router(
-            routing, logits.to(device, copy=True), None if bias is None else bias.to(device, copy=True)
+            routing,
+            logits.to(device, copy=True),
+            None if bias is None else bias.to(device, copy=True),
         )
         # A bad launch often shows only at the next one.
         torch.ones(8, device=device).sum()

@@ -45,11 +45,11 @@ def ask(
         reply = client.chat.completions.create(messages=_messages(prompt), **request)
     else:
         reply = client.completions.create(prompt=prompt, logprobs=_TOP_LOGPROBS, **request)
-    text, prompt_ids, token_ids, rows, arrivals = "", [], [], [], []
+    prompt_ids: list[int] = []
+    text, token_ids, rows, arrivals = "", [], [], []
     for part in reply if stream else [reply]:
         [choice] = part.choices
-        message = getattr(choice, "delta", None) or getattr(choice, "message", None)
-        text += (message.content or "") if chat else choice.text
+        text += ((choice.delta if stream else choice.message).content or "") if chat else choice.text
         for holder in (part, choice):
             prompt_ids = getattr(holder, "prompt_token_ids", None) or prompt_ids
         if new_ids := getattr(choice, "token_ids", None):
@@ -94,7 +94,9 @@ def tokenizer_view(client: Any, model: str, folder: str, text: str, tokens: list
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    chat = tokenizer.apply_chat_template(_messages(text), add_generation_prompt=True, tokenize=False)
+    chat = tokenizer.apply_chat_template(
+        _messages(text), add_generation_prompt=True, tokenize=False
+    )
     prompt = tokenizer.encode(chat, add_special_tokens=False)
     return prompt, tokenizer.decode(tokens, skip_special_tokens=True)
 

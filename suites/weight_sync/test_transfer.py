@@ -9,7 +9,8 @@ from vhil import assert_same_tensors
 pytestmark = [pytest.mark.premerge, pytest.mark.needs("verl")]
 
 each_transport = pytest.mark.parametrize(
-    "transport", ["shared_memory", pytest.param("device_ipc", marks=pytest.mark.needs("device_ipc"))]
+    "transport",
+    ["shared_memory", pytest.param("device_ipc", marks=pytest.mark.needs("device_ipc"))],
 )
 
 

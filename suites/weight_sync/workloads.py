@@ -50,7 +50,7 @@ def _tensors(oversized: bool, seed: int, device: Any) -> dict[str, Any]:
 def send(address: str, transport: str, oversized: bool, seed: int) -> tuple[str, dict[str, str]]:
     """Sends twice, with other values. Returns the transport seen, and what was sent."""
     device = child_context().worker.select(0)
-    digests = {}
+    digests: dict[str, str] = {}
     for turn in range(2):
         tensors = _tensors(oversized, 2 * seed + turn, device)
         digests |= {f"{name} (sync {turn + 1})": digest(t) for name, t in tensors.items()}

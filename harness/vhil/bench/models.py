@@ -69,7 +69,9 @@ class Models:
 
     def _made(self, role: str, maker: str, *args: Any) -> Path:
         recipe = repr((maker, [_identity(arg) for arg in args], _makers_fingerprint()))
-        folder = cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+        folder = (
+            cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+        )
         if not folder.exists():
             _fill_once(folder, lambda draft: self._bench.run_on_host(maker, *args, draft))
         return folder

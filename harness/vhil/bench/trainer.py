@@ -42,7 +42,11 @@ class Trainer:
             arguments = self._model.path, engine.child.scratch, rank, shape, transport, bucket_mb
             calls.append((child, Call("vhil.stack.trainer:send", arguments, {})))
         _, *sent = gather(calls, bench.limits.call_seconds)
-        sync = Sync(sent[0]["transport"], min(rank["buckets"] for rank in sent), [segment for rank in sent for segment in rank["left_behind"]])
+        sync = Sync(
+            sent[0]["transport"],
+            min(rank["buckets"] for rank in sent),
+            [segment for rank in sent for segment in rank["left_behind"]],
+        )
         bench.trial.record.evidence(transport=sync.transport, buckets=sync.buckets)
         bench.trial.record.measure("sync", sent[0]["seconds"], unit="s", kind="time")
         return sync

@@ -24,7 +24,7 @@ def prompts(count: int, length: int = 24, seed: int = 0) -> list[list[int]]:
 def as_arrays(
     tokens: Sequence[int], rows: Sequence[Mapping[int, float]]
 ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """A `Generation`'s `top_ids` and `logprobs`, from each position's log-probabilities by token."""
+    """A `Generation`'s `top_ids` and `logprobs`, from each position's values by token."""
     width = min(map(len, rows), default=0)
     tops = [
         sorted(row.items(), key=lambda item: item[0] != token)[:width]

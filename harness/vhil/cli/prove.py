@@ -19,7 +19,12 @@ _LONGEST_REASON = 110
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("faults", nargs="*", metavar="FAULT", help="a fault, or a suite for its faults; default: all")
+    add(
+        "faults",
+        nargs="*",
+        metavar="FAULT",
+        help="a fault, or a suite for its faults; default: all",
+    )
     add("--target", metavar="T", help="a name or a profile's path")
     add("--list", action="store_true", help="describe the faults, and run nothing")
     add("--smallest", action="store_true", help="find the smallest size at which each is caught")
@@ -31,14 +36,19 @@ def main(args: argparse.Namespace) -> int:
     width = max(len(fault.name) for fault in faults)
     if args.list:
         for fault in faults:
-            print(f"{fault.name:<{width}}  {fault.suite:<12}  {fault.mechanism:<7}  {fault.summary}")
+            print(
+                f"{fault.name:<{width}}  {fault.suite:<12}  {fault.mechanism:<7}  {fault.summary}"
+            )
         return ExitCode.OK
     if args.smallest and not (faults := [fault for fault in faults if fault.size]):
         sized = ", ".join(name for name, fault in FAULTS.items() if fault.size)
         raise UsageError(f"--smallest takes faults that have a size: {sized}.")
 
     target, folder = resolve_target(args.target), run_folder(args.report_dir, "prove")
-    print(f"vhil: {target.note or f'target {target.name}'}. First, the tests without faults.", flush=True)
+    print(
+        f"vhil: {target.note or f'target {target.name}'}. First, the tests without faults.",
+        flush=True,
+    )
     prover = Prover(target, folder)
     prover.run_controls(faults)
     rows = []

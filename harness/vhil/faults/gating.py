@@ -30,7 +30,12 @@ def _tamper_with_routers(tamper: Tamper) -> None:
 
     @replacing(f"{_ROUTER}.select_experts")
     def in_router(
-        original: Any, router: Any, hidden_states: Any, router_logits: Any, *args: Any, **kwargs: Any
+        original: Any,
+        router: Any,
+        hidden_states: Any,
+        router_logits: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         def route(router_logits: Any = router_logits, **changes: Any) -> Any:
             with mock.patch.dict(vars(router), changes):
@@ -82,7 +87,9 @@ def bias_leaks_into_weights(size: float) -> None:
     def leak(gate: Any, weights: Any, ids: Any) -> Routed | None:
         if (bias := getattr(gate, "e_score_correction_bias", None)) is None:
             return None
-        leaked = gate.router_logits.float().sigmoid().gather(1, ids.long()) + size * bias[ids.long()]
+        leaked = (
+            gate.router_logits.float().sigmoid().gather(1, ids.long()) + size * bias[ids.long()]
+        )
         return leaked / leaked.sum(1, keepdim=True) * weights.sum(1, keepdim=True), ids
 
     _change_output(leak)
@@ -92,9 +99,11 @@ def bias_leaks_into_weights(size: float) -> None:
 def one_group_too_many() -> None:
     """The mask lets one more group through."""
     _change_input(
-        lambda gate: {"topk_group": gate.topk_group + 1}
-        if (getattr(gate, "num_expert_group", None) or 1) > 1
-        else {}
+        lambda gate: (
+            {"topk_group": gate.topk_group + 1}
+            if (getattr(gate, "num_expert_group", None) or 1) > 1
+            else {}
+        )
     )
 
 
@@ -121,7 +130,9 @@ def nan_row_repeats_an_expert() -> None:
     _change_output(repeat)
 
 
-@fault("M6", "moe_gating/test_router.py::test_router_takes_zero_tokens[softmax-8]", r"numel\(\) == 0")
+@fault(
+    "M6", "moe_gating/test_router.py::test_router_takes_zero_tokens[softmax-8]", r"numel\(\) == 0"
+)
 def zero_tokens_crash() -> None:
     """The gate takes the maximum of its input, which an empty batch lacks."""
 

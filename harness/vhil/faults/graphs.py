@@ -121,7 +121,7 @@ def engine_graph_replays_stale_input() -> None:
 )
 def capture_hoards_memory() -> None:
     """Capturing graphs holds on to 3 GB."""
-    hoard = []
+    hoard: list[Any] = []
 
     @replacing("vllm.compilation.monitor:validate_cudagraph_capturing_enabled")
     def on_capture(original: Any) -> None:

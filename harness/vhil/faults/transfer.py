@@ -100,7 +100,9 @@ def bucket_view_kept() -> None:
 @fault("W6", _BYTES, r"mismatch.*beyond_bfloat16")
 def float32_sent_as_bfloat16() -> None:
     """float32 tensors pass through bfloat16 on the way."""
-    _on_each_tensor_sent(lambda _, t: t.bfloat16().float() if str(t.dtype) == "torch.float32" else t)
+    _on_each_tensor_sent(
+        lambda _, t: t.bfloat16().float() if str(t.dtype) == "torch.float32" else t
+    )
 
 
 @fault("W10", f"{LIVE}test_engine_takes_new_weights_in_one_bucket", r"mismatch.*one bucket")

@@ -23,7 +23,13 @@ class LiveServer:
         confirm_devices()
         port, began = _free_port(), time.monotonic()
         arguments = spec.arguments(current().worker.engine_arguments())
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", arguments.pop("model")]
+        command = [
+            sys.executable,
+            "-m",
+            "vllm.entrypoints.cli.main",
+            "serve",
+            arguments.pop("model"),
+        ]
         arguments |= {"host": _HOST, "port": port, "served_model_name": _MODEL_NAME}
         command += [flag for name, value in arguments.items() for flag in _flags(name, value)]
         print(*command, flush=True)
