@@ -199,7 +199,7 @@ CASES = {
             await send("start_update", None)  # !Worker.start_update
     """,
     "another_engine": """
-        "Like vllm, but not."
+        from . import holder
         def run(llm):
             llm.collective_rpc("its_own_method")
     """,

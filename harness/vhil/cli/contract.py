@@ -1,10 +1,12 @@
 """`vhil contract`: checks verl's calls into vLLM, running neither."""
 
 import argparse
+import gc
 import json
 from dataclasses import asdict
 
 from vhil.diagnose.contract import Report, check, locate
+from vhil.diagnose.contract.check import no_collection
 from vhil.errors import ExitCode
 
 _CONSUMER, _PROVIDER = "verl", "vllm"
@@ -28,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> ExitCode:
-    report = check(locate(args.consumer, _CONSUMER), locate(args.provider, _PROVIDER))
+    consumer, provider = locate(args.consumer, _CONSUMER), locate(args.provider, _PROVIDER)
+    with no_collection():
+        report = check(consumer, provider)
+        gc.freeze()  # The process is about to end, and freeing the syntax trees takes seconds.
     print(_as_json(report) if args.json else _as_text(report))
     return ExitCode.REGRESSION if report.unguarded else ExitCode.OK
 

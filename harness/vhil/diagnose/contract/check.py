@@ -17,7 +17,7 @@ def check(consumer: Release, provider: Release) -> Report:
     """Compares what `consumer` uses of `provider` with what it has, running neither."""
     if consumer.name == provider.name:
         raise UsageError(f"both sides are {consumer.name}. Name two different packages.")
-    with _no_collection(), type_server([consumer.folder, provider.folder]) as server:
+    with no_collection(), type_server([consumer.folder, provider.folder]) as server:
         survey = Survey(Package(consumer), Package(provider), server)
         _apply_rules(survey)
         guards = Guards(survey)
@@ -58,7 +58,7 @@ def _finding(mismatch: Mismatch, guard: str | None) -> Finding:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """Syntax trees are millions of objects that all stay alive: scanning them only costs time."""
     was_enabled = gc.isenabled()
     gc.disable()

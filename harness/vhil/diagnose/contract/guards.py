@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vhil.diagnose.contract.conditions import Conditions
 from vhil.diagnose.contract.findings import Kind, Mismatch
-from vhil.diagnose.contract.source import Function, Module, last_name, statements
+from vhil.diagnose.contract.source import Function, Module, last_name, statements, string
 from vhil.diagnose.contract.survey import Survey
 
 _CAUGHT_BY = {
@@ -23,6 +23,7 @@ class Guards:
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._conditions = Conditions(survey)
+        self._importing: dict[str, list[Module]] = {}
 
     def find(self, use: Mismatch) -> str | None:
         return use.guard or self._find(use.module, use.node, use, path=())
@@ -109,7 +110,7 @@ class Guards:
     def _mentions(self, home: Module, function: Function) -> Iterator[tuple[Module, ast.AST]]:
         """Where the consumer refers to a function; nowhere, if others may call it too."""
         name = function.name
-        is_method = isinstance(next(home.scopes(function)), ast.ClassDef)
+        is_method = isinstance(home.scopes(function)[0], ast.ClassDef)
         if is_method and (name.startswith("__") or not name.startswith("_")):
             return
         for module in self._survey.consumer.containing(name):
@@ -126,22 +127,27 @@ class Guards:
     def _importers(self, home: str) -> Iterator[tuple[Module, ast.AST]]:
         """Where a module or package is imported from outside, by a statement or by its name."""
         inside = f"{home}."
-        for module in self._survey.consumer.modules.values():
-            if f"{module.name}.".startswith(inside):
-                continue
-            if f'"{home}' in module.text:
-                texts = module.nodes(ast.Constant)
-                yield from ((module, t) for t in texts if f"{t.value!s}.".startswith(inside))
-            if any(f"{name}.".startswith(inside) for name in module.imports):
-                for alias in module.nodes(ast.alias):
-                    statement = module.parent(alias)
-                    origin = (
-                        f"{module.origin(statement)}."
-                        if isinstance(statement, ast.ImportFrom)
-                        else ""
-                    )
-                    if statement and f"{origin}{alias.name}.".startswith(inside):
-                        yield module, statement
+        if home not in self._importing:
+            self._importing[home] = [
+                module
+                for module in self._survey.consumer.modules.values()
+                if not f"{module.name}.".startswith(inside)
+                and (
+                    f'"{home}' in module.text
+                    or any(f"{n}.".startswith(inside) for n in module.imports)
+                )
+            ]
+        for module in self._importing[home]:
+            for text in module.nodes(ast.Constant):
+                if f"{string(text)}.".startswith(inside):
+                    yield module, text
+            for alias in module.nodes(ast.alias):
+                statement = module.parent(alias)
+                origin = (
+                    f"{module.origin(statement)}." if isinstance(statement, ast.ImportFrom) else ""
+                )
+                if statement and f"{origin}{alias.name}.".startswith(inside):
+                    yield module, statement
 
 
 def _conditions(child: ast.AST, parent: ast.AST) -> Iterator[tuple[ast.expr, bool]]:

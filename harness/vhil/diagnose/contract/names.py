@@ -114,7 +114,7 @@ class Names:
                 here = True
             else:
                 scope, bindings = visible(module, node)
-                here = scope is next(module.scopes(node))
+                here = scope is module.scopes(node)[0]
             if here:
                 bindings = [b for b in bindings if (b.statement.end_lineno or 0) < node.lineno]
             if len(bindings) > 1 and module.package is self.consumer:

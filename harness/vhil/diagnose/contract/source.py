@@ -90,6 +90,7 @@ class Module:
         self.package = package
         self.name = name
         self.path = path
+        self._scopes: dict[ast.AST, tuple[Scope, ...]] = {}
         self._bindings: dict[Scope, dict[str, list[Binding]]] = {}
 
     @property
@@ -145,11 +146,16 @@ class Module:
             yield node, parent
             node = parent
 
-    def scopes(self, node: ast.AST) -> Iterator[Scope]:
+    def scopes(self, node: ast.AST) -> tuple[Scope, ...]:
         """The scopes whose bodies hold `node`, innermost first."""
-        for child, parent in self.lineage(node):
-            if isinstance(child, ast.stmt) and isinstance(parent, Scope):
-                yield parent
+        parents = self._walked[0]
+        while node in parents and not isinstance(node, ast.stmt):
+            node = parents[node]
+        if node not in self._scopes:
+            parent = parents.get(node)
+            own = (parent,) if isinstance(parent, Scope) else ()
+            self._scopes[node] = (*own, *self.scopes(parent)) if parent else ()
+        return self._scopes[node]
 
     def bindings(self, scope: Scope) -> dict[str, list[Binding]]:
         if scope not in self._bindings:

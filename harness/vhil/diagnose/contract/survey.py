@@ -38,9 +38,15 @@ class Survey:
 
     @cached_property
     def modules(self) -> list[Module]:
-        """The consumer's modules that name the provider, or import from one that imports it."""
+        """The consumer's modules that use the provider, or import from one that imports it."""
         word = self.provider.name
-        named = {m for m in self.consumer.containing(word) if re.search(rf"{word}\b", m.text)}
+        named = {
+            module
+            for module in self.consumer.modules.values()
+            if self.imports_provider(module)
+            or word in module.name
+            or re.search(rf"[\"']{word}\.", module.text)
+        }
         importers = {module.name for module in named if self.imports_provider(module)}
         return [
             module

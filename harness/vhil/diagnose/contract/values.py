@@ -33,6 +33,7 @@ class Values:
         # The provider's functions that patches replace.
         self.replaced: set[ast.AST] = set()
         self._inference = Inference(names, classes, server)
+        self._definitions: dict[ast.AST, list[Symbol]] = {}
         self._known: dict[ast.AST, list[Value]] = {}
 
     def infer(self, modules: list[Module]) -> None:
@@ -51,8 +52,11 @@ class Values:
 
     def definitions(self, module: Module, node: ast.expr) -> list[Symbol]:
         """The modules, classes and functions that `node` names outright."""
-        found = self.names.in_scope(module, node)
-        return found if all(isinstance(s.node, _DEFINITION) for s in found) else []
+        if node not in self._definitions:
+            found = self.names.in_scope(module, node)
+            is_outright = all(isinstance(symbol.node, _DEFINITION) for symbol in found)
+            self._definitions[node] = found if is_outright else []
+        return self._definitions[node]
 
     def provided(self, module: Module, node: ast.expr) -> list[Value]:
         """Everything that `node` may be, if all of it comes from the provider."""
@@ -133,7 +137,7 @@ class Values:
             return None
         if function in self.patched_into:
             return self.patched_into[function]
-        owner = next(module.scopes(function))
+        owner = module.scopes(function)[0]
         if not isinstance(owner, ast.ClassDef) or owner.name in self._donors:
             return None
         return class_symbol(module, owner)

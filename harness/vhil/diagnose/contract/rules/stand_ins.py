@@ -36,9 +36,11 @@ def differences(survey: Survey, stand_in: StandIn) -> list[Difference]:
     renamed = {} if ours.any_keyword else signatures.renamed(theirs, ours)
     if not gaps and not renamed:
         return []
+    # A renamed argument matters only where it is passed by name, and parsing is slow.
+    clues = [""] if gaps else [f"{old}=" for old in renamed]
     calls = [
         (passed, _is_replaced(survey, stand_in.owner, module, call))
-        for module, call in _calls(survey, stand_in)
+        for module, call in _calls(survey, stand_in, clues)
         if not any(signatures.refusals(theirs, passed := _arguments(call)))
     ]
     breaking = [p for p, replaced in calls if not replaced and any(signatures.refusals(ours, p))]
@@ -68,8 +70,10 @@ def _change_of_kind(original: ast.AST, stand_in: Function) -> str | None:
     return None
 
 
-def _calls(survey: Survey, stand_in: StandIn) -> Iterator[tuple[Module, ast.Call]]:
-    """The provider's calls that may reach the stand-in, going by name."""
+def _calls(
+    survey: Survey, stand_in: StandIn, clues: list[str]
+) -> Iterator[tuple[Module, ast.Call]]:
+    """The provider's calls that may reach the stand-in, going by name, in files with a clue."""
     name = stand_in.original.name.rpartition(".")[2]
     is_method = stand_in.owner.is_class
     if name == "__init__":
@@ -77,6 +81,8 @@ def _calls(survey: Survey, stand_in: StandIn) -> Iterator[tuple[Module, ast.Call
     family = {cls.node for cls in survey.classes.mro(stand_in.owner)}
     homes = {cls.module for cls in survey.classes.mro(stand_in.owner)}
     for module in survey.provider.containing(f".{name}(" if is_method else f"{name}("):
+        if not any(clue in module.text for clue in clues):
+            continue
         own_calls = sum(module.text.count(f"{me}.{name}(") for me in ("self", "super()"))
         if module not in homes and own_calls == module.text.count(f".{name}(") > 0:
             continue
@@ -97,7 +103,7 @@ def _arguments(call: ast.Call) -> Arguments:
 
 def _is_replaced(survey: Survey, owner: Symbol, module: Module, call: ast.Call) -> bool:
     """Whether the call is in a function that the consumer replaces as well."""
-    caller = next(module.scopes(call))
+    caller = module.scopes(call)[0]
     if not isinstance(caller, Function):
         return False
     if caller in survey.values.replaced:

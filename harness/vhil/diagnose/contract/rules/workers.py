@@ -83,7 +83,7 @@ def _forwarders(module: Module) -> set[str]:
     found = set()
     for call in module.nodes(ast.Call):
         method = _argument(call, 0, "method") if _sender(call) == _RPC else None
-        scope = next(module.scopes(call))
+        scope = module.scopes(call)[0]
         if isinstance(method, ast.Name) and isinstance(scope, Function):
             own = [parameter.arg for parameter in parameters(scope) if parameter.arg != "self"]
             if own[:1] == [method.id]:
