@@ -61,3 +61,5 @@ def test_multi_turn_rollout_calls_a_tool(train, models, record):
     assert len(replies) == len(responses), "the tool should have run once for each rollout"
     for reply in replies:
         assert sum(reply in response for response in responses) == 1, "a tool's reply was lost"
+    # The prompt, the call, the reply, and the model's answer to it.
+    assert {step.metrics["num_turns/min"] for step in run.steps} == {4}

@@ -39,6 +39,10 @@ def train(plan: Plan, context: Context) -> Run:
         # verl's workers each need variables of their own, so none of Ray's idle ones would serve.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # An exiting Ray worker kills its children and doesn't reap them, which the supervisor
+        # would take for a crash. The supervisor ends them itself.
+        "RAY_kill_child_processes_on_worker_exit": "0",
+        "RAY_process_group_cleanup_enabled": "0",
     }
     subprocess.run(
         [sys.executable, "-m", "verl.trainer.main_ppo", *overrides], env=environment, check=True

@@ -70,7 +70,7 @@ def _assert_agreed(step: Step, limit: float, record: Record) -> None:
     if not gap <= limit:
         sync = f"the sync after step {step.number - 1}" if step.number > 1 else "the first sync"
         raise Mismatch(
-            f"after {sync}, the rollout's log-probabilities are off the trainer's by "
+            f"following {sync}, the rollout's log-probabilities are off the trainer's by "
             f"{gap:.3g} (limit {limit:g})"
         )
 
