@@ -3,7 +3,8 @@
 import pytest
 
 # Times the error of the same definition worked on the host in the same dtype.
-NOISE_MULTIPLE = 8
+# In float32 the order of a long sum, which a kernel may choose, outweighs the final rounding.
+NOISE_MULTIPLE = {"float32": 32, "bfloat16": 4, "float16": 4}
 
 
 @pytest.mark.premerge
@@ -19,6 +20,6 @@ NOISE_MULTIPLE = 8
 def test_kernel_matches_float64(on_device, record, seed, kernel, dtype):
     error, noise = on_device("kernel_error", kernel, dtype, seed)
 
-    limit = NOISE_MULTIPLE * noise
+    limit = NOISE_MULTIPLE[dtype] * noise
     record.measure("kernel_error", error, limit=limit)
     assert error <= limit, f"{kernel} in {dtype} is off by {error:.3g}, over the limit {limit:.3g}"

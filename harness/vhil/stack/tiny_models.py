@@ -47,7 +47,7 @@ _ERNIE = {
     "model_type": "ernie4_5_moe",
     "moe_intermediate_size": 256,
     "moe_num_experts": 16,
-    "moe_k": 2,
+    "moe_k": 4,
     "moe_num_shared_experts": 1,
     "moe_layer_start_index": 0,
     "moe_layer_end_index": 1,
@@ -60,7 +60,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "moe_intermediate_size": 256,
         "num_experts": 16,
-        "num_experts_per_tok": 2,
+        "num_experts_per_tok": 4,
         "norm_topk_prob": True,
     },
     "shared_experts": {
@@ -122,4 +122,6 @@ def _draw(name: str, shape: Any, generator: Any) -> Any:
         return 1 + normal.clamp(-2, 2) / 4
     if "embed" in name:
         return normal
-    return normal * shape[-1] ** -0.5 * (2 if "lm_head" in name else 1)
+    # A sharp gate gives the last expert chosen a small weight, so a near-tie disturbs little.
+    sharp = name.endswith(("lm_head.weight", "mlp.gate.weight"))
+    return normal * shape[-1] ** -0.5 * (2 if sharp else 1)
