@@ -1,6 +1,6 @@
 """Faults that `vhil prove` injects into the real stack. Importing them imports no stack."""
 
-from vhil.faults import device, dummy_batches, gating, graphs, serving, transfer, weights
+from vhil.faults import device, dummy_batches, gating, graphs, serving, training, transfer, weights
 from vhil.faults.registry import FAULTS, Fault, inject
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "graphs",
     "inject",
     "serving",
+    "training",
     "transfer",
     "weights",
 ]

@@ -15,6 +15,7 @@ from vhil.checks.generation import Generation, as_arrays
 from vhil.stack.attach import hook, missing
 from vhil.stack.context import confirm_devices, current
 from vhil.stack.engine_spec import EngineSpec
+from vhil.stack.loopback import confine_stores
 from vhil.stack.shortcuts import take_shortcuts
 
 _TOP_LOGPROBS = 20
@@ -23,6 +24,7 @@ _TOP_LOGPROBS = 20
 class LiveEngine:
     def __init__(self, spec: EngineSpec) -> None:
         confirm_devices()
+        confine_stores()
         if not spec.stock:
             take_shortcuts(eager=spec.mode == "eager")
         if spec.verl:

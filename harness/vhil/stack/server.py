@@ -13,14 +13,15 @@ from vhil.process.linux import describe_exit
 from vhil.process.serve import resolve
 from vhil.stack.context import confirm_devices, current
 from vhil.stack.engine_spec import EngineSpec
+from vhil.stack.loopback import LOOPBACK, confine_stores
 
 _MODEL_NAME = "under-test"
-_HOST = "127.0.0.1"
 
 
 class LiveServer:
     def __init__(self, spec: EngineSpec) -> None:
         confirm_devices()
+        confine_stores()
         port, began = _free_port(), time.monotonic()
         arguments = spec.arguments(current().worker.engine_arguments())
         command = [
@@ -30,12 +31,12 @@ class LiveServer:
             "serve",
             arguments.pop("model"),
         ]
-        arguments |= {"host": _HOST, "port": port, "served_model_name": _MODEL_NAME}
+        arguments |= {"host": LOOPBACK, "port": port, "served_model_name": _MODEL_NAME}
         command += [flag for name, value in arguments.items() for flag in _flags(name, value)]
         print(*command, flush=True)
         self._process = subprocess.Popen(command)
         self._client = openai.OpenAI(
-            base_url=f"http://{_HOST}:{port}/v1",
+            base_url=f"http://{LOOPBACK}:{port}/v1",
             api_key="none",
             max_retries=0,
             # A runner's proxy settings must not carry loopback traffic elsewhere.
@@ -70,5 +71,5 @@ def _flags(name: str, value: Any) -> list[str]:
 
 def _free_port() -> int:
     with socket.socket() as probe:
-        probe.bind((_HOST, 0))
+        probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
