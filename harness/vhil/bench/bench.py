@@ -1,5 +1,6 @@
 """Runs one test's children at a time, and keeps what the next test can share."""
 
+import contextlib
 import hashlib
 import re
 import sys
@@ -20,6 +21,7 @@ from vhil.profiles.choose import Target
 from vhil.stack.preload import TORCH, TRANSFORMERS
 
 _IDLE_CHECK_SECONDS = 0.5
+_LATE_LEAKS = "leaks"
 _CONFIRM = "vhil.stack.context:confirm_devices"
 
 
@@ -31,6 +33,7 @@ class Tenant:
     child: Child
     reusable: bool = True
     state: Any = None
+    last_user: str = ""
 
 
 @dataclass
@@ -47,6 +50,8 @@ class Trial:
     record: Record = field(default_factory=Record)
     logs: dict[Path, int] = field(default_factory=dict)
     """Each log, and the offset at which this test's part begins."""
+    finished_logs: set[Path] = field(default_factory=set)
+    """Of children that had ended before the latest began, and so cannot explain its failure."""
     devices: list[str] = field(default_factory=list)
     events: list[DeviceEvent] = field(default_factory=list)
     leaks: list[str] = field(default_factory=list)
@@ -78,42 +83,43 @@ class Bench:
         self._closed = threading.Event()
         threading.Thread(target=self._yield_while_idle, daemon=True).start()
 
+    def is_set_aside(self, uid: str) -> bool:
+        return self._station.is_set_aside(uid)
+
     def begin(self, name: str, device_count: int = 1, blocking: bool = False) -> Trial:
         with self._lock:
             self._testing = True
-        self.trial = Trial(name, device_count, self._log_root / _folder_name(name), blocking)
+        self.trial = Trial(name, device_count, log_folder(self._log_root, name), blocking)
         return self.trial
 
-    def end(self, failed: bool = False) -> None:
-        """Ends the test's children, and completes `trial` with what the devices have to say."""
-        trial, last = self.trial, self._tenants[-1] if self._tenants else None
-        if last and last.reusable and not (failed or trial.blocking or last.child.closed):
-            self._drop_idle()
-            self._idle = last
-            self._children.remove(last.child)
+    def end(self, failed: bool = False, last: bool = False) -> None:
+        """Ends the test's children, and completes `trial` with what the devices have to say.
+
+        Unless this test is the `last`, one child may stay for the next.
+        """
+        trial, kept = self.trial, self._tenants[-1] if self._tenants else None
+        if kept and kept.reusable and kept.child.alive and not (failed or last or trial.blocking):
+            self._idle, kept.last_user = kept, trial.name
+            self._children.remove(kept.child)
         ended = bool(self._children)
         while self._children:
             self._children.pop().close()
         self._tenants.clear()
-        if failed and trial.devices:
-            self._drop_idle()
         if ended or (failed and trial.devices):
-            trial.events = self._station.events()
-            if any(event.hardware for event in trial.events):
-                self._drop_idle()
-            elif not self._idle:
-                trial.leaks = self._station.leaks()
+            trial.events, trial.leaks = self._inspect()
+        spoilt = any(event.hardware for event in trial.events)
         with self._lock:
-            if not self._idle or self._station.wanted_by_others:
+            if spoilt or last or not self._idle or self._station.wanted_by_others:
                 self._vacate()
             self._testing = False
 
     def close(self) -> None:
         self._closed.set()
         with self._lock:
-            for child in filter(None, [*self._children, self._host_child]):
+            idle = self._idle.child if self._idle else None
+            for child in filter(None, [*self._children, idle, self._host_child]):
                 child.close()
-            self._vacate()
+            self._station.release()
         self.nursery.close()
 
     def start(
@@ -129,6 +135,8 @@ class Bench:
         variables = {**blocking, **(environment or {})}
         lease, log_dir = self._lease(), self.trial.log_dir
         child = self.nursery.start(name, log_dir, lease, preload or self.trial.preload, stock, variables)
+        self.trial.finished_logs.update(other.log for other in self._children if other.closed)
+        child.peers = self._children
         self._children.append(child)
         self.trial.logs[child.log] = 0
         return child
@@ -136,7 +144,7 @@ class Bench:
     def share(self, key: object, start: Callable[[], Child]) -> Tenant:
         """The child that the last test left under `key`, or else a new one."""
         self._lease()
-        if self._idle and self._idle.key == key:
+        if self._idle and self._idle.key == key and self._idle.child.alive:
             tenant, self._idle = self._idle, None
             self._children.append(tenant.child)
             self._note_log(tenant.child)
@@ -191,9 +199,27 @@ class Bench:
         self.trial.logs.setdefault(child.log, child.log.stat().st_size)
 
     def _drop_idle(self) -> None:
-        if self._idle:
-            self._idle.child.close()
-            self._idle = None
+        """An idle child is the only one on its devices, so they can be checked once it has gone."""
+        idle, self._idle = self._idle, None
+        if idle is None:
+            return
+        idle.child.close()
+        events, leaks = self._inspect()
+        if leaks:
+            # That test has its result already, so the run as a whole answers for this.
+            note = log_folder(self._log_root / _LATE_LEAKS, idle.last_user).with_suffix(".txt")
+            with contextlib.suppress(OSError):
+                note.parent.mkdir(parents=True, exist_ok=True)
+                who = f"the {idle.child.name} that {idle.last_user} used last"
+                note.write_text(f"{who} leaked: {leaks[0]}", errors="replace")
+        if leaks or any(event.hardware for event in events):
+            self._station.release()
+
+    def _inspect(self) -> tuple[list[DeviceEvent], list[str]]:
+        """Health, and with no child left, memory. A bad device's memory says nothing."""
+        events = self._station.events()
+        unreadable = self._idle or any(event.hardware for event in events)
+        return events, [] if unreadable else self._station.leaks()
 
     def _vacate(self) -> None:
         self._drop_idle()
@@ -207,6 +233,13 @@ class Bench:
                     self._vacate()
 
 
-def _folder_name(test: str) -> str:
+def late_leaks(log_root: Path) -> list[str]:
+    """Those found when a child that tests had shared was ended, by any process of the run."""
+    notes = sorted((log_root / _LATE_LEAKS).glob("*.txt"))
+    return [note.read_text(errors="replace") for note in notes]
+
+
+def log_folder(log_root: Path, test: str) -> Path:
     readable = re.sub(r"[^A-Za-z0-9_=-]+", "-", test.rpartition("::")[2]).strip("-")[:80]
-    return f"{readable}-{hashlib.sha256(test.encode(errors='replace')).hexdigest()[:8]}"
+    digest = hashlib.sha256(test.encode(errors="replace")).hexdigest()[:8]
+    return log_root / f"{readable}-{digest}"

@@ -1,6 +1,7 @@
 """Says why a test failed, from its exception, its children's logs and the machine."""
 
-import shutil
+import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -8,17 +9,25 @@ from vhil.bench.bench import Trial
 from vhil.checks.logprobs import Mismatch
 from vhil.diagnose.triage import Triage, triage_files
 from vhil.errors import CannotAttach, MachineFault, UsageError
-from vhil.process.failures import ChildCrashed, ChildFailure, ChildFlooded, ChildHung
+from vhil.locations import cache_dir
+from vhil.process.failures import ChildCrashed, ChildFailure, ChildFlooded, ChildHung, summarise
 from vhil.results.records import Cause
 
 _NO_SPACE_BYTES = 16 << 20
 _LONGEST_LINE = 1000
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
+# Errors of a device or the host, which native code often answers by aborting or by waiting.
+_BEHIND_A_CRASH = {
+    *("device-memory-fault", "operator-failure", "device-oom", "host-oom"),
+    *("hardware-fault", "driver-mismatch", "shm-or-disk-full", "collective-timeout"),
+}
 
 
 def read_logs(error: BaseException, trial: Trial) -> Triage:
     if not isinstance(error, ChildFailure) or isinstance(error, ChildFlooded):
         return Triage()
-    logs = [log for log in dict.fromkeys([error.log, *trial.logs]) if log.exists()]
+    others = [log for log in trial.logs if log not in trial.finished_logs]
+    logs = [log for log in dict.fromkeys([error.log, *others]) if log.exists()]
     return triage_files(logs, trial.logs)
 
 
@@ -33,13 +42,13 @@ def cause_of(error: BaseException, triage: Triage) -> Cause:
         kind = "mismatch" if isinstance(error, Mismatch) else "assertion"
         return Cause(kind=kind, line=str(error).strip().partition("\n")[0] or line, blame="stack")
     if not isinstance(error, ChildFailure):
-        return Cause(kind="python-error", line=f"{type(error).__name__}: {line}")
-    if triage.failed and not (isinstance(error, ChildCrashed) and triage.kind == "killed"):
-        logged = triage.message or triage.line or line
+        return Cause(kind="python-error", line=summarise(error).partition("\n")[0][:_LONGEST_LINE])
+    logged = (triage.message or triage.line or "")[:_LONGEST_LINE]
+    if _log_explains(error, triage):
         return Cause(
             kind=triage.kind,
             # A log has only the type of an exception that came with no message.
-            line=line if line.startswith(f"{logged}: ") else logged[:_LONGEST_LINE],
+            line=line if not logged or line.startswith(f"{logged}: ") else logged,
             # Only the machine itself can take the blame, and a log's word is not enough.
             blame="undetermined" if triage.blame == "machine" else triage.blame,
             rank=triage.rank,
@@ -47,10 +56,26 @@ def cause_of(error: BaseException, triage: Triage) -> Cause:
             phase=triage.phase,
             advice=triage.advice or "",
         )
+    hint = f" The log's first error is: {logged}" if logged else ""
     if isinstance(error, ChildHung):
-        return Cause(kind="hang", line=line, advice="Every process's stack is beside the log.")
-    crashed = isinstance(error, ChildCrashed | ChildFlooded)
-    return Cause(kind="crash" if crashed else "python-error", line=line)
+        return Cause(kind="hang", line=line, advice=f"Each stack is saved beside its log.{hint}")
+    if isinstance(error, ChildCrashed | ChildFlooded):
+        return Cause(kind="crash", line=line, phase=triage.phase, advice=hint.strip())
+    return Cause(kind="python-error", line=line)
+
+
+def _log_explains(error: ChildFailure, triage: Triage) -> bool:
+    """Whether the log names a cause, of which a crash or a hang was only the result."""
+    if not triage.failed:
+        return False
+    if isinstance(error, ChildHung):
+        # A collective that timed out only says again that something hung.
+        if triage.kind == "python-error":
+            return _EXCEPTION.match(triage.message) is not None
+        return triage.kind != "collective-timeout"
+    if isinstance(error, ChildCrashed):
+        return triage.kind in _BEHIND_A_CRASH if error.signalled else triage.kind != "killed"
+    return True
 
 
 def machine_cause(error: BaseException, trial: Trial) -> Cause | None:
@@ -60,8 +85,15 @@ def machine_cause(error: BaseException, trial: Trial) -> Cause | None:
         return Cause(kind="hardware-fault", line=line, blame="machine", advice="Run `vhil doctor`.")
     if isinstance(error, ChildFailure | OSError) and not isinstance(error, ChildFlooded):
         # Children have ended and their scratch files are gone, so what fills a disk is not theirs.
-        for folder in (trial.log_dir.parent, Path(tempfile.gettempdir()), Path("/dev/shm")):
-            if folder.exists() and shutil.disk_usage(folder).free < _NO_SPACE_BYTES:
+        for folder in (trial.log_dir.parent, cache_dir(), tempfile.gettempdir(), "/dev/shm"):
+            if _is_full(Path(folder)):
                 line = f"the file system of {folder} is full"
-                return Cause(kind="shm-or-disk-full", line=line, blame="machine")
+                advice = "Free space there, and run again."
+                return Cause(kind="shm-or-disk-full", line=line, blame="machine", advice=advice)
     return None
+
+
+def _is_full(folder: Path) -> bool:
+    disk = os.statvfs(next(filter(os.path.exists, (folder, *folder.absolute().parents))))
+    no_inodes = disk.f_files > 0 and disk.f_favail == 0
+    return no_inodes or (disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < _NO_SPACE_BYTES)

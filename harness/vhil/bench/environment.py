@@ -34,6 +34,8 @@ def base_environment(target: Target) -> dict[str, str]:
         for name, value in os.environ.items()
         if name not in _NOT_INHERITED and not name.startswith("PYTEST_")
     }
+    # The profile's folders come first, as they do when the run's packages are listed.
+    search_path = [source.get("PYTHONPATH") for source in (target.profile.environment, inherited)]
     return {
         # Built kernels are keyed by their generated code, so they are safe to keep.
         "TORCHINDUCTOR_CACHE_DIR": str(cache_dir() / "kernels"),
@@ -44,4 +46,5 @@ def base_environment(target: Target) -> dict[str, str]:
         **_QUIET,
         **target.plugin.import_environment(),
         **target.profile.environment,
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
     }

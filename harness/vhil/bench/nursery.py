@@ -38,10 +38,6 @@ class Nursery:
         fresh = stock or self._cold or not self._may_fork(log_dir, lease, preload)
         return self._start(name, log_dir, lease, () if fresh else preload, fresh, environment or {})
 
-    @property
-    def parent_logs(self) -> list[Path]:
-        return [launcher.log for launcher in self._launchers.values()]
-
     def close(self) -> None:
         while self._launchers:
             self._launchers.popitem()[1].close()
@@ -63,6 +59,7 @@ class Nursery:
         launch = Launch(
             log=log,
             scratch=new_scratch_path(),
+            log_limit=target.profile.limits.log_mb << 20,
             environment={
                 **target.plugin.environment(devices, log_dir),
                 **({} if fresh else target.plugin.warm_environment),
@@ -75,7 +72,7 @@ class Nursery:
         )
         # Importing verl patches vLLM, which must not reach the tests that are about vLLM alone.
         kind = "stock" if fresh else "verl" if preload == VERL else "warm"
-        return self._launcher(kind).start(name, launch, target.profile.limits.log_mb << 20)
+        return self._launcher(kind).start(name, launch)
 
     def _launcher(self, kind: str) -> Launcher:
         if kind not in self._launchers or not self._launchers[kind].alive:

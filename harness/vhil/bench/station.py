@@ -32,16 +32,20 @@ class Station:
     def wanted_by_others(self) -> bool:
         return self.lease is not None and self._desk.is_wanted(self.lease)
 
+    def is_set_aside(self, uid: str) -> bool:
+        return self._note(uid).exists()
+
     def take(self, count: int, purpose: str) -> Lease:
         if self._gave_up and count >= self._gave_up[0]:
             raise self._gave_up[1]  # Or each later test would wait as long again.
         patience = self._target.profile.limits.lease_seconds
         try:
             self.lease = self._desk.acquire(count, purpose, patience, self._notify)
+            self._watch = self._target.plugin.watch(self.lease.devices)
         except MachineFault as fault:
+            self.release()
             self._gave_up = count, fault
             raise
-        self._watch = self._target.plugin.watch(self.lease.devices)
         return self.lease
 
     def events(self) -> list[DeviceEvent]:
@@ -89,10 +93,10 @@ class Station:
 
     def _healthy_devices(self) -> list[Device]:
         devices = self._target.plugin.devices()
-        return [device for device in devices if device.usable and not self._note(device.uid).exists()]
+        return [device for device in devices if device.usable and not self.is_set_aside(device.uid)]
 
     def _shun(self, uid: str, reason: str) -> None:
-        if not self._note(uid).exists():
+        if not self.is_set_aside(uid):
             self._notify(f"{uid} is set aside for the rest of the run: {reason}")
             with contextlib.suppress(OSError):
                 self._set_aside.mkdir(parents=True, exist_ok=True)

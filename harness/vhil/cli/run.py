@@ -5,15 +5,17 @@ import sys
 from pathlib import Path
 
 from vhil.cli.arguments import add_report_dir, whole_number, worker_count
-from vhil.errors import UsageError
+from vhil.errors import ExitCode, MachineFault, UsageError
 from vhil.locations import SUITES, suite_names
 from vhil.profiles.choose import Target, resolve_target
 from vhil.results.console import closing_text
-from vhil.results.folder import read_run, write_info
+from vhil.results.folder import is_target, read_run, read_target, write_info
+from vhil.results.merge import cannot_attach
+from vhil.results.records import Outcome
 from vhil.results.reports import write_reports
 from vhil.running.folders import prepare_target_folder, run_folder
 from vhil.running.opening import describe_run, now
-from vhil.running.pytest_process import call_pytest, run_target
+from vhil.running.pytest_process import announce, call_pytest, close_stopped, run_target
 from vhil.running.settings import Settings
 from vhil.running.suites import locate_suite, whole_suites
 from vhil.selection.changed import affected
@@ -63,20 +65,50 @@ def main(args: argparse.Namespace) -> int:
         shard=parse_shard(args.shard),
     )
     arguments = [*paths, *(["-n", args.workers] if args.workers else []), *args.pytest_args]
+    runs = []
     for target in targets:
         durations = read_durations(args.durations_from, target.name)
-        settings = common.model_copy(update={"target": target.argument, "durations": durations})
+        own = common.model_copy(update={"target": target.argument, "durations": durations})
+        runs.append((target, own))
         if target.note:
             print(f"vhil: {target.note}", flush=True)
-        if _LISTING & set(args.pytest_args):
-            return 2 if call_pytest(settings, arguments)[0] else 0
-        if not paths:
-            _record_nothing_affected(target, settings)
-        elif run_target(target, settings, arguments):
-            break
-    verdict = write_reports(common.report_dir, allow_flaky=args.allow_flaky)
+    if _LISTING & set(args.pytest_args):
+        return ExitCode.USAGE if call_pytest(runs[0][1], arguments)[0] else ExitCode.OK
+    try:
+        if paths:
+            _run_each(runs, arguments)
+        else:
+            for target, settings in runs:
+                _record_nothing_affected(target, settings)
+        verdict = write_reports(common.report_dir, allow_flaky=args.allow_flaky)
+    except MachineFault as fault:
+        print(f"vhil: {fault}", file=sys.stderr)
+        return ExitCode.REGRESSION if _saw_regression(common.report_dir, targets) else fault.exit_code
     print(f"\n{closing_text(read_run(common.report_dir), verdict)}\nReports: {common.report_dir}")
     return verdict.exit_code
+
+
+def _run_each(runs: list[tuple[Target, Settings]], arguments: list[str]) -> None:
+    if len(runs) > 1:
+        for target, settings in runs:
+            announce(target, settings)
+    stopped_by = 0
+    for target, settings in runs:
+        if stopped_by:
+            close_stopped(settings.report_dir / target.name, stopped_by)
+        else:
+            stopped_by = run_target(target, settings, arguments)
+
+
+def _saw_regression(report_dir: Path, targets: list[Target]) -> bool:
+    """Among the results that were written before the disk filled up."""
+    folders = [report_dir / target.name for target in targets]
+    return any(
+        result.outcome is Outcome.FAILED and not cannot_attach(result)
+        for folder in folders
+        if is_target(folder)
+        for result in read_target(folder).results
+    )
 
 
 def _targets(names: list[str] | None) -> list[Target]:

@@ -6,6 +6,7 @@ holds a ticket, and leaves alone the devices that an older live ticket could use
 """
 
 import contextlib
+import fcntl
 import getpass
 import os
 import secrets
@@ -112,7 +113,8 @@ class LeaseDesk:
                 time.sleep(_SURVEY_SECONDS / 4)
                 return None
             for device in free:
-                self._write(self._path(device, "holder"), f"{_whoami()} for {purpose}")
+                # In place: in a sticky folder, one user cannot replace another's file.
+                _overwrite(self._path(device, "holder"), f"{_whoami()} for {purpose}")
                 os.close(_open_shared(self._path(device, "users")))
             taken = sorted(free, key=lambda device: device.index)
             user_files = tuple(self._path(device, "users") for device in taken)
@@ -166,9 +168,11 @@ class LeaseDesk:
 
     def _write(self, path: Path, text: str) -> None:
         draft = self._folder / f"{secrets.token_hex(8)}.draft"
-        with os.fdopen(_open_shared(draft), "w", errors="replace") as file:
-            file.write(text)
-        draft.replace(path)
+        try:
+            _overwrite(draft, text)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def _key(device: Device) -> str:
@@ -176,10 +180,20 @@ def _key(device: Device) -> str:
 
 
 def _open_shared(path: Path) -> int:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        # In a sticky folder, Linux may refuse O_CREAT for a file that another user owns.
+        return os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     with contextlib.suppress(PermissionError):  # Another user's, who has done this already.
         os.fchmod(descriptor, 0o666)
     return descriptor
+
+
+def _overwrite(path: Path, text: str) -> None:
+    with os.fdopen(_open_shared(path), "w", errors="replace") as file:
+        file.truncate()
+        file.write(text)
 
 
 def _lock(path: Path) -> BaseFileLock:
@@ -196,9 +210,15 @@ def _try_lock(path: Path) -> BaseFileLock | None:
 
 
 def _is_locked(path: Path) -> bool:
-    if lock := _try_lock(path):
-        lock.release()
-    return lock is None
+    """Not through filelock, which would create the file, and in some releases remove it."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
 
 
 def _discard_ticket(ticket: Path) -> None:

@@ -16,17 +16,18 @@ from vhil.process.linux import die_with_parent
 def register_features(config: pytest.Config) -> None:
     if RUN in config.stash:
         return
+    if hasattr(config, "workerinput") or config.getoption("vhil_settings"):
+        die_with_parent()
     try:
         run = config.stash[RUN] = Run(config)
     except VhilError as error:
         raise pytest.UsageError(str(error)) from None
     register_markers(config)
     features = {"fixtures": fixtures, "planner": Planner(run), "attempts": Attempts(run)}
-    if run.is_worker or run.settings.managed:
-        die_with_parent()
     if not run.is_worker and not run.collect_only:
-        features["journal"] = Journal(run)
-        if run.settings.managed:
-            features["progress"] = Progress(run)
+        progress = Progress(run) if run.settings.managed else None
+        features["journal"] = Journal(run, progress.show if progress else lambda result: None)
+        if progress:
+            features["progress"] = progress
     for name, feature in features.items():
         config.pluginmanager.register(feature, f"vhil-{name}")

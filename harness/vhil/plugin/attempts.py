@@ -1,6 +1,5 @@
 """Runs a test, again where that is called for, and settles its outcome."""
 
-import json
 import shlex
 import time
 from collections.abc import Generator
@@ -13,10 +12,11 @@ from _pytest.runner import runtestprotocol
 from vhil.bench.bench import Trial
 from vhil.bench.causes import cause_of, machine_cause, read_logs
 from vhil.plugin.markers import DEMANDS
-from vhil.plugin.planning import suite_of
+from vhil.plugin.planning import path_in_id, suite_of
 from vhil.plugin.state import Run
 from vhil.process.failures import ChildFailure
 from vhil.profiles.schema import KnownIssue
+from vhil.results.folder import encode
 from vhil.results.records import Attempt, Cause, Outcome, Result
 from vhil.secrets import redact
 from vhil.stack.preload import preload_for
@@ -32,6 +32,11 @@ class _Attempt:
 
 
 def rerun_command(run: Run, nodeid: str) -> str:
+    """For the folder that the run was started in."""
+    name, separator, test = nodeid.partition("::")
+    path = run.config.rootpath / name
+    if not run.settings.managed and path.is_file():
+        nodeid = f"{path_in_id(path, run.config)}{separator}{test}"
     words = ["vhil", "run", nodeid, "--target", run.target.argument]
     if run.settings.tier != "premerge":
         words += ["--tier", run.settings.tier]
@@ -50,7 +55,7 @@ class Attempts:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         attempt = self._settle(item, nextitem)
         _align_reports(attempt)
-        setattr(attempt.reports[-1], RESULT_ATTRIBUTE, json.dumps(attempt.result.model_dump()))
+        setattr(attempt.reports[-1], RESULT_ATTRIBUTE, encode(attempt.result).decode())
         for report in attempt.reports:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -101,13 +106,14 @@ class Attempts:
         self, item: pytest.Item, nextitem: pytest.Item | None, blocking: bool = False
     ) -> _Attempt:
         run, began = self._run, time.monotonic()
-        healthy = sum(device.health in ("ok", "degraded") for device in run.info.devices)
+        usable = [device for device in run.info.devices if device.health in ("ok", "degraded")]
+        healthy = sum(not run.bench.is_set_aside(device.uid) for device in usable)
         demands = item.stash[DEMANDS]
         trial = run.bench.begin(item.nodeid, demands.device_count(healthy), blocking)
         trial.preload = preload_for(demands.capabilities)
         self._errors = []
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        run.bench.end(failed=bool(self._errors))
+        run.bench.end(failed=bool(self._errors), last=nextitem is None)
         result = Result(
             nodeid=item.nodeid,
             suite=suite_of(item),
@@ -121,6 +127,8 @@ class Attempts:
         )
         if trial.events:
             result.evidence["device_events"] = [f"{e.uid}: {e.description}" for e in trial.events]
+        if trial.leaks:
+            result.evidence["leaks"] = trial.leaks
         asynchronous = self._judge(result, reports, trial)
         result.logs = [str(log.relative_to(run.folder)) for log in self._logs(trial)]
         return _Attempt(result, reports, asynchronous)

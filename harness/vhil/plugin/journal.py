@@ -2,10 +2,12 @@
 
 import json
 import signal
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 
+from vhil.bench.bench import late_leaks, log_folder
 from vhil.errors import ExitCode, VhilError
 from vhil.plugin.attempts import RESULT_ATTRIBUTE, rerun_command
 from vhil.plugin.state import WORKER_INPUT, Run
@@ -17,24 +19,29 @@ from vhil.running.folders import prepare_target_folder
 from vhil.running.opening import describe_run, inspect_machine, now
 
 
-def result_of(run: Run, report: pytest.TestReport) -> Result | None:
+def _result_of(run: Run, report: pytest.TestReport) -> Result | None:
     """A test's last report carries its result, unless its xdist worker died."""
     if encoded := getattr(report, RESULT_ATTRIBUTE, None):
         return Result.model_validate(json.loads(encoded))
     if report.when in ("setup", "call", "teardown"):
         return None
+    suites = {test.nodeid: test.suite for test in read_target(run.folder).info.planned}
+    logs = sorted(log_folder(run.folder / "logs", report.nodeid).glob("*.log"))
     return Result(
         nodeid=report.nodeid,
-        suite=report.nodeid.partition("::")[0].rpartition("/")[0].rpartition("/")[2],
+        suite=suites.get(report.nodeid, ""),
         outcome=Outcome.FAILED,
         cause=Cause(kind="crash", line="the pytest worker that ran this test died"),
+        logs=[str(log.relative_to(run.folder)) for log in logs],
         rerun=rerun_command(run, report.nodeid),
     )
 
 
 class Journal:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, show: Callable[[Result], None]) -> None:
         self._run = run
+        self._show = show
+        self._written: set[str] = set()
         self._problems: list[Problem] = []
         self._closing = ""
 
@@ -49,12 +56,13 @@ class Journal:
         if info.problems:
             info.finished = now()
         try:
-            prepare_target_folder(run.folder)
+            if not run.settings.managed:
+                prepare_target_folder(run.folder)
             write_info(run.folder, info)
         except VhilError as error:
-            raise pytest.UsageError(str(error)) from None
+            run.stop(error)
         if info.problems and run.settings.managed:
-            raise SystemExit(pytest.ExitCode.TESTS_FAILED)
+            pytest.exit(f"no test can run on {info.target}", pytest.ExitCode.TESTS_FAILED)
         if info.problems:
             self._write_reports()
             pytest.exit("\n".join(p.message for p in info.problems), pytest.ExitCode.TESTS_FAILED)
@@ -69,12 +77,17 @@ class Journal:
         node.workerinput[WORKER_INPUT] = chosen.model_dump_json()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if result := result_of(self._run, report):
-            try:
-                append_result(self._run.folder, result)
-            except VhilError as error:
-                self._problems.append(Problem(message=str(error), exit_code=error.exit_code))
-                pytest.exit(str(error), pytest.ExitCode.TESTS_FAILED)
+        result = _result_of(self._run, report)
+        # xdist also blames a test whose worker died just after reporting it.
+        if result is None or result.nodeid in self._written:
+            return
+        self._written.add(result.nodeid)
+        self._show(result)
+        try:
+            append_result(self._run.folder, result)
+        except VhilError as error:
+            self._problems.append(Problem(message=str(error), exit_code=error.exit_code))
+            self._run.stop(error)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -82,12 +95,16 @@ class Journal:
         info = read_target(run.folder).info
         info.finished = now()
         info.problems += self._problems
+        for leak in late_leaks(run.folder / "logs"):
+            info.problems.append(Problem(message=leak, exit_code=ExitCode.REGRESSION))
         try:
             write_info(run.folder, info)
             code = ExitCode.OK if run.settings.managed else self._write_reports()
         except VhilError as error:
             code, self._closing = error.exit_code, str(error)
-        if code == ExitCode.USAGE:
+        if code == ExitCode.MACHINE and run.settings.managed:
+            session.exitstatus = int(code)
+        elif code == ExitCode.USAGE:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
         elif code and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

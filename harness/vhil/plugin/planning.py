@@ -3,11 +3,12 @@
 import os
 import random
 from pathlib import Path
+from typing import Any
 
 import pytest
 
-from vhil.errors import UsageError
-from vhil.locations import SUITES
+from vhil.errors import UsageError, VhilError
+from vhil.locations import ROOT, SUITES
 from vhil.plugin.markers import DEMANDS, read_demands
 from vhil.plugin.state import Run
 from vhil.results.folder import write_info
@@ -19,6 +20,11 @@ _STACK_FIXTURES = {"on_device": "torch", "models": "transformers"}
 
 def suite_of(item: pytest.Item) -> str:
     return item.path.parent.name
+
+
+def path_in_id(path: Path, config: pytest.Config) -> str:
+    """As `vhil run` takes it: a built-in suite's from anywhere, and any other from here."""
+    return os.path.relpath(path, ROOT if path.is_relative_to(SUITES) else config.invocation_params.dir)
 
 
 def engine_group(item: pytest.Item) -> str:
@@ -38,8 +44,12 @@ class Planner:
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if self._run.settings.managed and not item.path.is_relative_to(SUITES):
             # pytest gives a file outside its root folder no usable id.
-            path = Path(os.path.relpath(item.path, self._run.config.invocation_params.dir))
-            item._nodeid = f"{path}::{item.nodeid.partition('::')[2]}"
+            nodeid = f"{path_in_id(item.path, item.config)}::{item.nodeid.partition('::')[2]}"
+            node: Any = item
+            if hasattr(node, "_id"):  # From pytest 9.2.
+                node._id = type(node._id).parse(nodeid)
+            else:
+                node._nodeid = nodeid
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -61,12 +71,14 @@ class Planner:
             # Raised in an xdist worker, this would be shown as an internal error.
             shard, problem = Shard(), Problem(message=str(error), exit_code=error.exit_code)
             items.clear()
-        first_worker = getattr(run.config, "workerinput", {}).get("workerid", "gw0") == "gw0"
-        if first_worker and not run.collect_only:
+        # Every xdist worker has the same plan, and any of them may be the first to get here.
+        if not (run.collect_only or run.info.planned or run.info.problems):
             planned = [PlannedTest(nodeid=item.nodeid, suite=suite_of(item)) for item in items]
-            problems = run.info.problems + ([problem] if problem else [])
-            update = {"planned": planned, "shard": shard, "problems": problems}
-            write_info(run.folder, run.info.model_copy(update=update))
+            update = {"planned": planned, "shard": shard, "problems": [problem] if problem else []}
+            try:
+                write_info(run.folder, run.info.model_copy(update=update))
+            except VhilError as error:
+                run.stop(error)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if reason := self._unmet(item):

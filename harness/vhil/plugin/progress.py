@@ -4,9 +4,9 @@ from functools import cached_property
 
 import pytest
 
-from vhil.plugin.journal import result_of
 from vhil.plugin.state import Run
 from vhil.results.folder import read_target
+from vhil.results.records import Result
 from vhil.results.text import one_line
 
 _LONGEST_REASON = 200
@@ -30,13 +30,12 @@ class Progress:
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str]:
         return "", "", ""
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if result := result_of(self._run, report):
-            self._done += 1
-            count = f"{self._done:>{len(str(self._total))}}/{self._total}"
-            state = f"[{count}] {result.outcome.value:<7} {result.seconds:6.1f}s"
-            why = f": {result.cause.line}" if result.cause else ""
-            print(state, one_line(result.nodeid + why[:_LONGEST_REASON]), flush=True)
+    def show(self, result: Result) -> None:
+        self._done += 1
+        count = f"{self._done:>{len(str(self._total))}}/{self._total}"
+        state = f"[{count}] {result.outcome.value:<7} {result.seconds:6.1f}s"
+        why = f": {result.cause.line}" if result.cause else ""
+        print(state, one_line(result.nodeid + why[:_LONGEST_REASON]), flush=True)
 
     @cached_property
     def _total(self) -> int:

@@ -3,10 +3,12 @@
 import sys
 from functools import cached_property
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
 from vhil.bench import Bench
+from vhil.errors import ExitCode, VhilError
 from vhil.profiles.choose import resolve_target
 from vhil.results.folder import read_target
 from vhil.results.records import RunInfo
@@ -38,6 +40,12 @@ class Run:
             bench.limits = bench.limits.model_copy(update={"call_seconds": settings.call_seconds})
         self.config.add_cleanup(bench.close)
         return bench
+
+    def stop(self, error: VhilError) -> NoReturn:
+        """For a report that cannot be written, which leaves only the exit status to say so."""
+        status = error.exit_code if self.settings.managed else pytest.ExitCode.TESTS_FAILED
+        usage = error.exit_code == ExitCode.USAGE
+        pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR if usage else int(status))
 
     def say(self, message: str) -> None:
         """Reaches the user at once, from inside a test too."""

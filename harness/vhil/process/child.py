@@ -2,41 +2,63 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
+import struct
+import subprocess
 import time
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from vhil import errors
 from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung, ChildRaised
+from vhil.process.linux import describe_exit, exit_of_zombie
 from vhil.process.messages import Call, Died, Launch, Raised, Started, load_plain
 from vhil.process.stacks import collect_stacks
 
 _POLL_SECONDS = 0.2
 _CLEAN_UP_SECONDS = 60
+_LONGEST_TRANSFER_SECONDS = 3600
+_PARENT_LOG_BYTES = 1 << 16
 # A child that has lost a worker usually knows why, and says so within this time.
 _LAST_WORDS_SECONDS = 2.0
 
 
 class Child:
     def __init__(
-        self, name: str, launch: Launch, channel: Connection, lifeline: Connection, log_limit: int
+        self,
+        name: str,
+        launch: Launch,
+        channel: Connection,
+        lifeline: Connection,
+        parent: "subprocess.Popen[bytes]",
+        parent_log: Path,
     ) -> None:
         self.name = name
         self.log = launch.log
         self.scratch = launch.scratch
         self.closed = False
+        self.peers: Sequence[Child] = ()
+        """Children that this one may be waiting for. If it hangs, their stacks are saved too."""
         self._channel = channel
         self._lifeline = lifeline
-        self._log_limit = log_limit
+        self._parent = parent
+        self._parent_log = parent_log
         self._keeper: psutil.Process | None = None
         self._workers: list[psutil.Process] = []
         self._doing = ""
-        self._death: tuple[str, float] | None = None
+        self._death: Died | None = None
+        self._last_words_until = 0.0
+
+    @property
+    def alive(self) -> bool:
+        """Whether it, and every worker that it depends on, is still there."""
+        return not self.closed and self._look_for_death() is None
 
     def call(self, function: str, *args: Any, timeout: float, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -57,35 +79,42 @@ class Child:
             return
         self.closed = True
         with contextlib.suppress(OSError, EOFError):
-            with socket.socket(fileno=os.dup(self._lifeline.fileno())) as lifeline:
+            with _as_socket(self._lifeline) as lifeline:
                 lifeline.shutdown(socket.SHUT_WR)
+            # A keeper that has not spoken by now will start nothing.
+            self._hear_keeper()
             while self._keeper and self._lifeline.poll(_CLEAN_UP_SECONDS):
                 self._lifeline.recv()
         self._lifeline.close()
         self._channel.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)  # In case the keeper was killed.
 
-    def _send(self, call: Call) -> None:
+    def _send(self, call: Call, timeout: float) -> None:
         self._doing = call.function.rpartition(":")[2].lstrip(".")
         if self.closed:
             raise ChildCrashed(f"{self.name} was used after it had ended", self.log)
-        with contextlib.suppress(ConnectionError):  # The keeper will say how it died.
+        # A child that stops halfway through a large message must not stop the supervisor.
+        limit = struct.pack("ll", int(min(timeout, _LONGEST_TRANSFER_SECONDS)) + 1, 0)
+        with _as_socket(self._channel) as channel:
+            for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+                channel.setsockopt(socket.SOL_SOCKET, option, limit)
+        with contextlib.suppress(ConnectionError, BlockingIOError):  # `gather` will say why.
             self._channel.send(call)
 
     def _reply(self) -> list[Any]:
         """Empty while there is none."""
         __tracebackhide__ = True
-        self._hear_keeper()
         try:
             if not self._channel.poll():
                 return []
-            reply = load_plain(self._channel.recv_bytes())
-        except (EOFError, ConnectionError):
+            payload = self._channel.recv_bytes()
+        except (EOFError, OSError):
             time.sleep(0.02)
             return []
-        if not isinstance(reply, Raised):
+        if not isinstance(reply := load_plain(payload), Raised):
             return [reply]
         if reply.vhil_error:
-            raise getattr(errors, reply.vhil_error, errors.UsageError)(reply.summary)
+            raise getattr(errors, reply.vhil_error)(reply.summary)
         raise ChildRaised(reply.summary, self.log, f"In {self.name}:\n{reply.traceback}")
 
     def _hear_keeper(self) -> None:
@@ -95,36 +124,64 @@ class Child:
                 if isinstance(message, Started):
                     self._keeper = psutil.Process(message.keeper_pid)
                 elif isinstance(message, Died):
-                    self._note_death(message.description, grace=0)
+                    self._note_death(message)
         except (EOFError, ConnectionError, psutil.Error):
-            self._note_death("lost its keeper" if self._keeper else "could not start", grace=0)
             if self._keeper:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._keeper.pid, signal.SIGKILL)
+                self._note_death(Died("lost its keeper"))
+                # Its pid may be a stranger's by now.
+                if self._keeper.is_running() or not psutil.pid_exists(self._keeper.pid):
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(self._keeper.pid, signal.SIGKILL)
                 self._keeper = None
+            elif not (self._death or self.closed):
+                self._note_death(Died(self._why_not_started()))
 
-    def _note_death(self, description: str, grace: float) -> None:
-        self._death = self._death or (description, time.monotonic() + grace)
+    def _why_not_started(self) -> str:
+        """Also copies the end of the parent's log, which has the story, into the child's."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._parent.wait(_LAST_WORDS_SECONDS)
+        with contextlib.suppress(OSError):
+            self.log.write_bytes(self._parent_log.read_bytes()[-_PARENT_LOG_BYTES:])
+        if (code := self._parent.returncode) is None:
+            return "could not start"
+        return f"could not start: the process that imports the stack {describe_exit(code)}"
+
+    def _note_death(self, death: Died, grace: float = 0) -> None:
+        if self._death is None:
+            self._death, self._last_words_until = death, time.monotonic() + grace
+
+    def _look_for_death(self) -> Died | None:
+        self._hear_keeper()
+        for worker in self._workers:
+            if (ending := _ending(worker)) is not None:
+                lost = Died(f"lost its worker (pid {worker.pid}){ending}")
+                self._note_death(lost, _LAST_WORDS_SECONDS)
+        return self._death
 
     def _check_alive(self) -> None:
         __tracebackhide__ = True
-        for worker in self._workers:
-            if not _running(worker):
-                self._note_death(f"lost its worker (pid {worker.pid})", _LAST_WORDS_SECONDS)
-        if self._death and time.monotonic() >= self._death[1]:
-            self.close()
-            raise ChildCrashed(f"{self.name} {self._death[0]} in {self._doing}", self.log)
-        if self.log.exists() and self.log.stat().st_size > self._log_limit:
-            self.close()
-            summary = f"{self.name} wrote over {self._log_limit >> 20} MB of output"
-            raise ChildFlooded(summary, self.log, "If that is intended, raise limits.log_mb.")
+        death = self._look_for_death()
+        if death is None or time.monotonic() < self._last_words_until:
+            return
+        if death.flooded:
+            advice = "If that is intended, raise limits.log_mb."
+            raise ChildFlooded(f"{self.name} {death.description}", self.log, advice)
+        raise ChildCrashed(f"{self.name} {death.description} in {self._doing}", self.log)
 
     def _save_stacks(self) -> str:
-        if self._keeper is None:
-            return f"=== {self.name} had not started: the stack was still being imported"
-        stacks = f"=== {self.name}\n{collect_stacks(self._keeper, self.scratch / 'stacks')}"
+        self._hear_keeper()
+        stacks = f"=== {self.name} ({self.log.name})\n"
+        with contextlib.suppress(psutil.Error):
+            if self._keeper:
+                tree = self._keeper.children(recursive=True)
+                stacks += collect_stacks(tree, self.scratch / "stacks")
+            elif self._parent.poll() is None:
+                stacks += "It had not started: the stack was still being imported.\n"
+                stacks += collect_stacks([psutil.Process(self._parent.pid)], self._parent_log)
+                self._parent.kill()  # Or every later child would queue behind this import.
+                self._parent.wait()
         with contextlib.suppress(OSError):
-            self.log.with_suffix(".stacks.txt").write_text(stacks)
+            self.log.with_suffix(".stacks.txt").write_text(stacks, errors="replace")
         return stacks
 
 
@@ -136,7 +193,7 @@ def gather(calls: Sequence[tuple[Child, Call]], timeout: float) -> list[Any]:
     results = {}
     try:
         for child, call in calls:
-            child._send(call)
+            child._send(call, timeout)
         while busy:
             wait([child._channel for child in busy], _POLL_SECONDS)
             for child in list(busy):
@@ -147,15 +204,24 @@ def gather(calls: Sequence[tuple[Child, Call]], timeout: float) -> list[Any]:
                     child._check_alive()
             if busy and time.monotonic() > deadline:
                 summary = f"{busy[0].name} hung: {busy[0]._doing} did not end in {timeout:g} s"
-                raise ChildHung(summary, busy[0].log, "\n".join(c._save_stacks() for c in busy))
+                everyone = dict.fromkeys([*busy, *results, *busy[0].peers])
+                stacks = [child._save_stacks() for child in everyone if not child.closed]
+                raise ChildHung(summary, busy[0].log, "\n".join(stacks))
     finally:
         for child in busy:
             child.close()
     return [results[child] for child, _ in calls]
 
 
-def _running(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _as_socket(connection: Connection) -> socket.socket:
+    return socket.socket(fileno=os.dup(connection.fileno()))
+
+
+def _ending(worker: psutil.Process) -> str | None:
+    """None while it runs. Then how it ended, if that can still be read."""
+    with contextlib.suppress(psutil.Error, OSError, ValueError):
+        if worker.is_running():
+            if worker.status() != psutil.STATUS_ZOMBIE:
+                return None
+            return f", which {describe_exit(exit_of_zombie(worker.pid))}"
+    return ""

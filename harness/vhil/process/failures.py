@@ -18,6 +18,10 @@ class ChildRaised(ChildFailure):
 class ChildCrashed(ChildFailure):
     """The child, or one of its workers, died."""
 
+    @property
+    def signalled(self) -> bool:
+        return " was killed by " in self.summary
+
 
 class ChildHung(ChildFailure):
     """Holds every process's stack."""

@@ -29,6 +29,9 @@ def keep(launch: Launch, channel: int, lifeline: Connection) -> None:
         held = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
         fcntl.flock(held, fcntl.LOCK_SH)
         os.set_inheritable(held, True)
+    lifeline.send(Started(os.getpid()))
+    if lifeline.poll():
+        return  # The supervisor has gone already, so its devices may be another's by now.
     tree = Tree()
     launch.scratch.mkdir(mode=0o700)
     try:
@@ -37,18 +40,20 @@ def keep(launch: Launch, channel: int, lifeline: Connection) -> None:
             _become_child(launch, channel)
         os.close(channel)
         with contextlib.suppress(ConnectionError):
-            lifeline.send(Started(os.getpid()))
-            _watch(child, tree, lifeline)
+            _watch(child, tree, launch, lifeline)
     finally:
         tree.end()
         shutil.rmtree(launch.scratch, ignore_errors=True)
 
 
-def _watch(child: int, tree: Tree, lifeline: Connection) -> None:
+def _watch(child: int, tree: Tree, launch: Launch, lifeline: Connection) -> None:
     polls = 0
     while not lifeline.poll(_POLL_SECONDS):
         if (code := tree.reap().get(child)) is not None:
             lifeline.send(Died(describe_exit(code)))
+        if launch.log.exists() and launch.log.stat().st_size > launch.log_limit:
+            lifeline.send(Died(f"wrote over {launch.log_limit >> 20} MB of output", flooded=True))
+            return
         polls += 1
         if polls % _POLLS_A_SURVEY == 0:
             for casualty in tree.survey():

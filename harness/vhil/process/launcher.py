@@ -58,7 +58,7 @@ class Launcher:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def start(self, name: str, launch: Launch, log_limit: int) -> Child:
+    def start(self, name: str, launch: Launch) -> Child:
         channel, their_channel = Pipe()
         lifeline, their_lifeline = Pipe()
         launch.log.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ class Launcher:
             ends = [their_channel.fileno(), their_lifeline.fileno()]
             socket.send_fds(self._requests, [b"\0"], ends)
             lifeline.send(launch)
-        return Child(name, launch, channel, lifeline, log_limit)
+        return Child(name, launch, channel, lifeline, self._process, self.log)
 
     def close(self) -> None:
         self._requests.close()

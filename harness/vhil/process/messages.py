@@ -14,6 +14,8 @@ class Launch:
     log: Path
     scratch: Path
     """Made and removed by the keeper."""
+    log_limit: int
+    """In bytes. The keeper ends a child whose log outgrows it."""
     environment: dict[str, str] = field(default_factory=dict)
     preload: tuple[str, ...] = ()
     """Modules for the parent to import before it forks."""
@@ -38,7 +40,7 @@ class Raised:
     summary: str
     traceback: str
     vhil_error: str | None
-    """The class's name, for one of vhil's own errors."""
+    """For one of vhil's own errors, its nearest class in `vhil.errors`."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Started:
 @dataclass(frozen=True)
 class Died:
     description: str
+    flooded: bool = False
 
 
 class _PlainDataUnpickler(pickle.Unpickler):

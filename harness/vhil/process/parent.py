@@ -1,5 +1,6 @@
 """The warm parent: imports the stack once, touches no device, and forks a keeper a child."""
 
+import faulthandler
 import gc
 import os
 import signal
@@ -12,11 +13,13 @@ from multiprocessing.connection import Connection
 from vhil.process.keeper import keep
 from vhil.process.linux import die_with_parent
 from vhil.process.messages import Launch
+from vhil.process.startup import DUMP_STACK_SIGNAL
 from vhil.stack.attach import import_if_present
 
 
 def main(descriptor: int) -> None:
     die_with_parent()
+    faulthandler.register(DUMP_STACK_SIGNAL, 2)
     requests = socket.socket(fileno=descriptor)
     warm = True
     while True:

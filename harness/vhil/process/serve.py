@@ -62,7 +62,8 @@ def _describe(error: BaseException) -> Raised:
     with contextlib.suppress(OSError):  # The disk may be full.
         print(text, file=sys.stderr, flush=True)
     if isinstance(error, VhilError):
-        return Raised(str(error), text, type(error).__name__)
+        kind = next(c for c in type(error).__mro__ if c.__module__ == VhilError.__module__)
+        return Raised(str(error), text, kind.__name__)
     return Raised(summarise(error), text, None)
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import psutil
 
-from vhil.process.linux import describe_exit
+from vhil.process.linux import describe_exit, exit_of_zombie
 
 _SHARED_MEMORY = Path("/dev/shm")
 _MAPPED_SEGMENT = re.compile(rb" (/dev/shm/\S+)$", re.MULTILINE)
 _FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGKILL}
 # A parent that means to reap its dead worker has done so by then.
 _SURVEYS_UNREAPED = 2
-_TRACKER_GRACE_SECONDS = 1.0
+_TRACKER_GRACE_SECONDS = 5.0
 
 
 class Tree:
@@ -38,14 +38,14 @@ class Tree:
         """Notes what the tree has open, and describes workers that crashed unnoticed."""
         casualties = []
         for process in _descendants():
-            with contextlib.suppress(psutil.Error, OSError):
+            with contextlib.suppress(psutil.Error, OSError, ValueError):
                 if process.status() != psutil.STATUS_ZOMBIE:
                     self._note_files(process)
-                elif (killer := _killing_signal(process)) in _FATAL:
+                elif -(code := exit_of_zombie(process.pid)) in _FATAL:
                     self._unreaped[process] += 1
                     if self._unreaped[process] == _SURVEYS_UNREAPED:
                         who = f"{process.name()} (pid {process.pid})"
-                        casualties.append(f"{who}, which {describe_exit(-killer)}")
+                        casualties.append(f"{who}, which {describe_exit(code)}")
         return casualties
 
     def end(self) -> None:
@@ -79,11 +79,6 @@ class Tree:
 
 def _descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
-
-
-def _killing_signal(zombie: psutil.Process) -> int:
-    wait_status = int(Path(f"/proc/{zombie.pid}/stat").read_bytes().split()[-1])
-    return os.WTERMSIG(wait_status)
 
 
 def _is_tracker(process: psutil.Process) -> bool:

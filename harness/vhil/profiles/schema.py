@@ -9,6 +9,8 @@ from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from vhil.devices.protocol import CAPABILITIES
+from vhil.locations import suite_names
+from vhil.packages import NAMES as PACKAGES
 from vhil.results.records import Package
 from vhil.spelling import suggest
 
@@ -20,6 +22,25 @@ def _capability(name: str) -> str:
     if name not in CAPABILITIES:
         raise ValueError(f"no capability is named {name!r}. {suggest(name, CAPABILITIES)}")
     return name
+
+
+def _suite(name: str) -> str:
+    if name not in suite_names():
+        raise ValueError(f"no built-in suite is named {name!r}. {suggest(name, suite_names())}")
+    return name
+
+
+def _package(name: str) -> str:
+    if name.replace("-", "_") not in PACKAGES:
+        raise ValueError(f"vhil records no package named {name!r}. {suggest(name, PACKAGES)}")
+    return name.replace("-", "_")
+
+
+def _variables(environment: dict[str, str]) -> dict[str, str]:
+    for name, value in environment.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} cannot be set as an environment variable")
+    return environment
 
 
 def _pattern(text: str) -> str:
@@ -36,6 +57,7 @@ def _version_range(text: str) -> str:
 
 
 Capability = Annotated[str, AfterValidator(_capability)]
+Suite = Annotated[str, AfterValidator(_suite)]
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -44,8 +66,8 @@ class Section(BaseModel):
 
 
 class Requires(Section):
-    suites: list[str] = []
-    nightly_suites: list[str] = []
+    suites: list[Suite] = []
+    nightly_suites: list[Suite] = []
     capabilities: list[Capability] = []
     devices: Count = 1
 
@@ -90,13 +112,13 @@ class KnownIssue(Section):
     test: Text
     """A test id, in which `*` stands for anything."""
     link: Text
-    package: Text
+    package: Annotated[str, AfterValidator(_package)]
     versions: Annotated[Text, AfterValidator(_version_range)]
     cause: Annotated[Text, AfterValidator(_pattern)]
     note: str = ""
 
     def applies(self, nodeid: str, packages: Mapping[str, Package]) -> bool:
-        package = packages.get(self.package.replace("-", "_"))
+        package = packages.get(self.package)
         if not package or not re.fullmatch(re.escape(self.test).replace(r"\*", ".*"), nodeid):
             return False
         try:
@@ -115,7 +137,7 @@ class Profile(Section):
     dtype: Literal["float32", "bfloat16", "float16"]
     without: list[Capability] = []
     requires: Requires = Requires()
-    environment: dict[str, str] = {}
+    environment: Annotated[dict[str, str], AfterValidator(_variables)] = {}
     engine: dict[str, Any] = {}
     limits: Limits = Limits()
     measurement_limits: dict[str, float] = {}

@@ -30,8 +30,9 @@ def merge(runs: Iterable[TargetRun]) -> list[Target]:
 
 
 def cannot_attach(attempt: Attempt) -> bool:
-    cause = attempt.cause
-    return attempt.outcome is Outcome.FAILED and cause is not None and cause.kind == "cannot-attach"
+    """Whether it failed for want of a hook or of a sound set-up, and so never judged the stack."""
+    kind = attempt.cause.kind if attempt.cause else None
+    return attempt.outcome is Outcome.FAILED and kind in ("cannot-attach", "bad-setup")
 
 
 def _merge_target(name: str, runs: list[TargetRun]) -> Target:

@@ -107,7 +107,7 @@ def _outcomes(target: Target, allow_flaky: bool) -> Iterator[Finding]:
         ([r for r in failed if not cannot_attach(r)], "failed", ExitCode.REGRESSION),
         (
             [r for r in failed if cannot_attach(r)],
-            "could not attach to the stack, which is no verdict on the stack",
+            "could not attach to the stack or had a bad set-up, which is no verdict on the stack",
             ExitCode.USAGE,
         ),
         (

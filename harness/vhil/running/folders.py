@@ -28,6 +28,9 @@ def prepare_target_folder(folder: Path) -> None:
             shutil.rmtree(folder / "logs")
             for name in ("run.json", "results.jsonl", "junit.xml"):
                 (folder / name).unlink(missing_ok=True)
+            # If this run is killed, the last one's verdict must not pass for its own.
+            for name in ("summary.md", "index.html"):
+                folder.with_name(name).unlink(missing_ok=True)
         elif others:
             raise UsageError(f"{folder} holds files that are not a run's. Use another report folder.")
     if folder.parents[1] == _REPORTS.absolute() and folder.parent.name != "latest":

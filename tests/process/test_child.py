@@ -1,0 +1,86 @@
+import os
+import signal
+import sys
+
+import pytest
+
+from rig.runs import HERE, PATIENCE, until
+from vhil.errors import MachineFault
+from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung
+from vhil.process.launcher import Launcher, new_scratch_path
+from vhil.process.messages import Launch
+
+WORKLOADS = HERE / "workloads.py"
+
+
+@pytest.fixture
+def start(rig):
+    launcher = Launcher(rig.environment, [], rig.root / "parent.log")
+    children = []
+
+    def start(**options):
+        launch = Launch(rig.root / "child.log", new_scratch_path(), 1 << 20, **options)
+        children.append(launcher.start("engine", launch))
+        return children[-1]
+
+    start.launcher = launcher
+    yield start
+    for child in children:
+        child.close()
+    launcher.close()
+
+
+def test_a_worker_that_is_depended_on_is_missed_however_it_ends(start):
+    child = start()
+    worker = child.call(f"{WORKLOADS}:start_worker", timeout=PATIENCE)
+    child.depend_on([worker])
+
+    os.kill(worker, signal.SIGTERM)
+
+    with pytest.raises(ChildCrashed, match=rf"pid {worker}\), which was killed by SIGTERM"):
+        child.call(f"{WORKLOADS}:hang", timeout=PATIENCE)
+
+
+def test_a_hung_import_shows_its_stack_and_is_ended(rig, start):
+    rig.torch.write_text(f"open({str(rig.flag('in'))!r}, 'w')\nimport time\ntime.sleep(3000)")
+    child = start(preload=("torch",))
+    until(rig.flag("in").exists)
+
+    with pytest.raises(ChildHung, match=r"torch\.py"):
+        child.call("os:getpid", timeout=0.1)
+
+    assert not start.launcher.alive
+
+
+def test_a_flood_between_calls_is_stopped(start):
+    child = start()
+    noise = [sys.executable, "-c", "while True: print('noise' * 1000)"]
+    child.call("os:spawnv", os.P_NOWAIT, sys.executable, noise, timeout=PATIENCE)
+
+    until(lambda: not child.scratch.exists())
+
+    with pytest.raises(ChildFlooded):
+        child.call("os:getpid", timeout=PATIENCE)
+
+
+def test_a_killed_keeper_takes_its_child_and_scratch_folder_along(start):
+    child = start()
+
+    os.kill(child.call("os:getppid", timeout=PATIENCE), signal.SIGKILL)
+
+    with pytest.raises(ChildCrashed, match="lost its keeper"):
+        child.call(f"{WORKLOADS}:hang", timeout=PATIENCE)
+    assert not child.scratch.exists()
+
+
+def test_a_kind_of_machine_fault_is_still_one_in_the_supervisor(rig, start):
+    child = start(environment={"VHIL_DEVICE_QUERY_SECONDS": "0.05"})
+
+    with pytest.raises(MachineFault, match="timed out"):
+        child.call("vhil.devices.limits:run_tool", ["sleep", "600"], timeout=PATIENCE)
+
+
+def test_a_new_interpreter_serves_calls_too(start):
+    child = start(fresh=True, environment={"GREETING": "hello"})
+
+    assert child.call("os:getenv", "GREETING", timeout=PATIENCE) == "hello"
