@@ -39,6 +39,7 @@ def test_verl_fits_vllm(kind, record):
 
 
 @pytest.mark.ascend
+@pytest.mark.nightly  # Some of its findings are false, so it must not block a merge.
 @each_kind
 def test_vllm_ascend_fits_vllm(kind, record):
     assert_no_drift(report_on("vllm-ascend"), kind, record)

@@ -11,7 +11,7 @@ from vhil.stack.context import current
 
 WITNESS_FILE = "fault-ran"
 
-Install = Callable[..., None]
+Install = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Fault:
     """Where the target has one of these capabilities, the change is no fault."""
     dtypes: tuple[str, ...] = ()
     """If given, in other dtypes the fault lies below the rounding noise."""
+    edits: str | None = None
+    """A source file. `install` is then given its text, and returns that of an edited copy."""
     hangs: bool = False
     nightly: bool = False
 

@@ -12,6 +12,7 @@ from vhil.faults import Fault
 from vhil.faults.registry import WITNESS_FILE
 from vhil.locations import ROOT
 from vhil.profiles.choose import Target
+from vhil.proving.edited_copy import edited_copy
 from vhil.results.folder import read_target
 from vhil.results.records import Outcome, Result
 from vhil.running.pytest_process import run_target
@@ -56,9 +57,14 @@ class Prover:
         control = self._controls.get(f"{fault.hangs} {fault.nodeid}")
         if control is None:
             return Proof("missed", "its test is not in the tier")
-        if control.outcome is not Outcome.PASSED:
+        # A static check lists every finding, so known ones cannot hide the fault's.
+        tolerable = fault.edits and control.outcome is Outcome.KNOWN and not _shows(fault, control)
+        if control.outcome is not Outcome.PASSED and not tolerable:
             return _without_a_passing_control(control)
         name = fault.name if size is None else f"{fault.name}-{size:g}"
+        if fault.edits:
+            with edited_copy(fault.edits, fault.install) as edited:
+                return judge(fault, self._run(name, [fault], hooks=[])[0], ran=edited)
         [result] = self._run(name, [fault], [fault.hook(size)])
         ran = any((self._folder / name).rglob(WITNESS_FILE))
         return judge(fault, result, ran)
@@ -103,16 +109,24 @@ class Prover:
 
 
 def judge(fault: Fault, result: Result, ran: bool) -> Proof:
-    cause = f"{result.cause.kind}: {result.cause.line}" if result.cause else ""
+    cause = _cause(result)
     if result.outcome is Outcome.INFRA:
         return Proof("no verdict", cause)
     if not ran:
         return Proof("missed", "the faulty code never ran")
     if result.outcome is not Outcome.FAILED:
         return Proof("missed", f"the test's outcome was {result.outcome.value}")
-    if not re.search(fault.cause, cause):
+    if not _shows(fault, result):
         return Proof("missed", f"the test failed for another reason: {cause}")
     return Proof("caught", cause)
+
+
+def _cause(result: Result) -> str:
+    return f"{result.cause.kind}: {result.cause.line}" if result.cause else ""
+
+
+def _shows(fault: Fault, result: Result) -> bool:
+    return re.search(fault.cause, _cause(result)) is not None
 
 
 def _without_a_passing_control(control: Result) -> Proof:
