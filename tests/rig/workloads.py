@@ -82,7 +82,9 @@ def flood():
 def start_worker():
     """In a session of its own, as Ray's are."""
     command = [sys.executable, "-c", _WORKER]
-    _kept.append(worker := subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True))
+    _kept.append(
+        worker := subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
+    )
     worker.stdout.readline()
     return worker.pid
 

@@ -134,7 +134,9 @@ class Bench:
         blocking = self.target.plugin.blocking_environment if self.trial.blocking else {}
         variables = {**blocking, **(environment or {})}
         lease, log_dir = self._lease(), self.trial.log_dir
-        child = self.nursery.start(name, log_dir, lease, preload or self.trial.preload, stock, variables)
+        child = self.nursery.start(
+            name, log_dir, lease, preload or self.trial.preload, stock, variables
+        )
         self.trial.finished_logs.update(other.log for other in self._children if other.closed)
         child.peers = self._children
         self._children.append(child)

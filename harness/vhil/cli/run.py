@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     parser.epilog = "Arguments after -- go to pytest."
     parser.set_defaults(pytest_args=[])
-    add("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suite_names())}, a path or a test id")
+    add(
+        "suites",
+        nargs="*",
+        metavar="SUITE",
+        help=f"{', '.join(suite_names())}, a path or a test id",
+    )
     add("--target", action="append", metavar="T", help="a name or a profile's path; repeatable")
     add("--tier", choices=("premerge", "nightly"), default="premerge", help="nightly has both")
     add_report_dir(parser, "default: reports/<run-id>, linked as reports/latest")
@@ -83,7 +88,9 @@ def main(args: argparse.Namespace) -> int:
         verdict = write_reports(common.report_dir, allow_flaky=args.allow_flaky)
     except MachineFault as fault:
         print(f"vhil: {fault}", file=sys.stderr)
-        return ExitCode.REGRESSION if _saw_regression(common.report_dir, targets) else fault.exit_code
+        return (
+            ExitCode.REGRESSION if _saw_regression(common.report_dir, targets) else fault.exit_code
+        )
     print(f"\n{closing_text(read_run(common.report_dir), verdict)}\nReports: {common.report_dir}")
     return verdict.exit_code
 

@@ -92,7 +92,9 @@ class Attempts:
             result.cause = earlier[0].cause  # The retry found no other device.
         return attempt
 
-    def _name_operator(self, result: Result, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    def _name_operator(
+        self, result: Result, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> None:
         if not self._run.target.plugin.blocking_environment or not result.cause:
             return
         rerun = self._attempt(item, nextitem, blocking=True).result

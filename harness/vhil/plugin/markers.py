@@ -86,7 +86,6 @@ def _needs(item: pytest.Item, marker: pytest.Mark) -> tuple[str, ...]:
         raise UsageError(f'{item.nodeid}: `needs` takes capabilities, as in needs("graphs").')
     for name in marker.args:
         if not isinstance(name, str) or name not in CAPABILITIES:
-            raise UsageError(
-                f"{item.nodeid}: no capability is named {name!r}. {suggest(str(name), CAPABILITIES)}"
-            )
+            advice = suggest(str(name), CAPABILITIES)
+            raise UsageError(f"{item.nodeid}: no capability is named {name!r}. {advice}")
     return marker.args

@@ -24,7 +24,9 @@ def suite_of(item: pytest.Item) -> str:
 
 def path_in_id(path: Path, config: pytest.Config) -> str:
     """As `vhil run` takes it: a built-in suite's from anywhere, and any other from here."""
-    return os.path.relpath(path, ROOT if path.is_relative_to(SUITES) else config.invocation_params.dir)
+    return os.path.relpath(
+        path, ROOT if path.is_relative_to(SUITES) else config.invocation_params.dir
+    )
 
 
 def engine_group(item: pytest.Item) -> str:
@@ -97,7 +99,9 @@ class Planner:
         ours = set(split(list(groups.items()), settings.durations, count)[index - 1])
         self._run.config.hook.pytest_deselected(items=[i for i in items if i.nodeid not in ours])
         order = {group: place for place, group in enumerate(dict.fromkeys(groups.values()))}
-        items[:] = sorted((i for i in tier if i.nodeid in ours), key=lambda i: order[groups[i.nodeid]])
+        items[:] = sorted(
+            (i for i in tier if i.nodeid in ours), key=lambda i: order[groups[i.nodeid]]
+        )
         if settings.shuffle is not None:
             random.Random(settings.shuffle).shuffle(items)
         return Shard(index=index, count=count, plan_hash=plan_hash(groups), plan_size=len(groups))

@@ -16,6 +16,7 @@ from typing import Any
 from vhil.errors import VhilError
 from vhil.process.failures import summarise
 from vhil.process.messages import Call, Raised
+from vhil.stack.attach import reinterpreted
 
 
 def serve(descriptor: int) -> None:
@@ -61,7 +62,7 @@ def _describe(error: BaseException) -> Raised:
     text = "".join(traceback.format_exception(error))
     with contextlib.suppress(OSError):  # The disk may be full.
         print(text, file=sys.stderr, flush=True)
-    if isinstance(error, VhilError):
+    if isinstance(error := reinterpreted(error), VhilError):
         kind = next(c for c in type(error).__mro__ if c.__module__ == VhilError.__module__)
         return Raised(str(error), text, kind.__name__)
     return Raised(summarise(error), text, None)

@@ -14,7 +14,14 @@ from vhil.process.linux import describe_exit, exit_of_zombie
 
 _SHARED_MEMORY = Path("/dev/shm")
 _MAPPED_SEGMENT = re.compile(rb" (/dev/shm/\S+)$", re.MULTILINE)
-_FATAL = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGKILL}
+_FATAL = {
+    signal.SIGABRT,
+    signal.SIGBUS,
+    signal.SIGFPE,
+    signal.SIGILL,
+    signal.SIGSEGV,
+    signal.SIGKILL,
+}
 # A parent that means to reap its dead worker has done so by then.
 _SURVEYS_UNREAPED = 2
 _TRACKER_GRACE_SECONDS = 5.0

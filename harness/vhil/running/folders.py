@@ -32,7 +32,9 @@ def prepare_target_folder(folder: Path) -> None:
             for name in ("summary.md", "index.html"):
                 folder.with_name(name).unlink(missing_ok=True)
         elif others:
-            raise UsageError(f"{folder} holds files that are not a run's. Use another report folder.")
+            raise UsageError(
+                f"{folder} holds files that are not a run's. Use another report folder."
+            )
     if folder.parents[1] == _REPORTS.absolute() and folder.parent.name != "latest":
         _point_latest_at(folder.parent)
 

@@ -23,7 +23,11 @@ from vhil.running.settings import Settings
 
 # Not `-m pytest`, which would put a vLLM or verl checkout in the current folder on the path.
 _RUN_PYTEST = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
-_OWN_ENDINGS = {pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED}
+_OWN_ENDINGS = {
+    pytest.ExitCode.OK,
+    pytest.ExitCode.TESTS_FAILED,
+    pytest.ExitCode.NO_TESTS_COLLECTED,
+}
 
 
 def pytest_command(settings_file: Path, arguments: Sequence[str]) -> list[str]:
@@ -38,7 +42,9 @@ def pytest_command(settings_file: Path, arguments: Sequence[str]) -> list[str]:
     ]
 
 
-def call_pytest(settings: Settings, arguments: Sequence[str], quiet: bool = False) -> tuple[int, int]:
+def call_pytest(
+    settings: Settings, arguments: Sequence[str], quiet: bool = False
+) -> tuple[int, int]:
     """Returns pytest's exit status, and the signal that stopped it or 0."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -121,7 +127,9 @@ class _Forwarder:
         self._process: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> "_Forwarder":
-        self._earlier = {n: signal.signal(n, self._receive) for n in (signal.SIGINT, signal.SIGTERM)}
+        self._earlier = {
+            n: signal.signal(n, self._receive) for n in (signal.SIGINT, signal.SIGTERM)
+        }
         return self
 
     def __exit__(self, *exception: object) -> None:
