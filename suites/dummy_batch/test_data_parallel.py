@@ -113,3 +113,12 @@ def test_idle_and_resume(ranks):
         ranks.serve(prompts(1, seed=wave), [(wave + 1) % ranks.count])
 
     ranks.assert_all_match()
+
+
+@pytest.mark.cpu  # Where there are graphs, uneven loads are padded for real.
+@pytest.mark.parametrize("setup", [pytest.param("dp2", marks=TWO)])
+def test_ranks_pad_only_when_all_have_graphs(ranks):
+    for graph_modes, expected in [([1, 1], [5, 5]), ([1, 0], [5, 1]), ([0, 0], [5, 1])]:
+        settled = ranks.engine.on_ranks("agree_on_padding", [5, 1], graph_modes)
+
+        assert settled == [expected] * 2, f"with graph modes {graph_modes}, counts are {settled}"

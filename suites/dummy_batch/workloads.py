@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from vhil.stack.attach import hook
 from vhil.stack.observer import around
 
 
@@ -14,3 +15,15 @@ def interleave_dummy_batches(worker: Any) -> None:
         return execute(*args, **kwargs)
 
     around(worker, "execute_model", step)
+
+
+def agree_on_padding(worker: Any, tokens: list[int], graph_modes: list[int]) -> list[int]:
+    """The token counts that the ranks settle on, when each brings its own count and graph mode."""
+    parallel = worker.vllm_config.parallel_config
+    _, counts, _ = hook("vllm.v1.worker.dp_utils:coordinate_batch_across_dp")(
+        num_tokens_unpadded=tokens[parallel.data_parallel_rank],
+        allow_microbatching=False,
+        parallel_config=parallel,
+        cudagraph_mode=graph_modes[parallel.data_parallel_rank],
+    )
+    return list(counts.tolist())

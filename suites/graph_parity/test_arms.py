@@ -6,12 +6,11 @@ from vhil import assert_matches, prompts
 from vhil.checks.evidence import assert_ran_as
 from vhil.stack.engine_spec import CAPTURE_SIZES
 
-pytestmark = pytest.mark.needs("compile")
-
 two, nightly = pytest.mark.devices(2), pytest.mark.nightly
 # On a capture size, between two, on one again with other prompts, and beyond them all.
 BATCH_SIZES = (4, 3, 1, 4, 6, max(CAPTURE_SIZES) + 3)
 TOKENS = 6
+NEEDS = {"compile": "compile", "piecewise": "graphs", "full": "graphs"}
 
 
 @pytest.fixture
@@ -20,7 +19,9 @@ def check_arms(start_engine, models, reference, target, record):
 
     def check(role, **options):
         model = models.get(role)
-        arms = ["eager", "compile", *["piecewise", "full"] * ("graphs" in target.capabilities)]
+        arms = ["eager", *(arm for arm, need in NEEDS.items() if need in target.capabilities)]
+        if arms == ["eager"]:
+            pytest.skip("needs compile or graphs")
         record.evidence(arms=arms)
         eager = None
         for arm in arms:
@@ -48,6 +49,7 @@ def check_arms(start_engine, models, reference, target, record):
         ("ernie", 1),
         ("dense", 1),
         pytest.param("moe", 2, marks=two),
+        pytest.param("shared_experts", 2, marks=two),
         pytest.param("moe", 1, marks=nightly),
         pytest.param("shared_experts", 1, marks=nightly),
         pytest.param("ernie", 2, marks=[two, nightly]),

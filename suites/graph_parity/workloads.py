@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from vhil.stack.attach import hook, member
+from vhil.stack.attach import hook, member, missing
 from vhil.stack.observer import model_of
 
 # What torch.compile relies on: the declared mutations and aliases, and the fake kernel's shapes.
@@ -54,14 +54,16 @@ def check_moe_operators(worker: Any) -> dict[str, str]:
             module._forward_entry = _checked_first(checking, operator.default, entry)
     with checking:
         worker.execute_dummy_batch()
+    if not any("moe_forward" in name for name in checking.findings):
+        raise missing("moe_forward operator in its MoE layers")
     return checking.findings
 
 
 def _checked_first(
     checking: _CheckingMoeOperators, operator: Any, entry: Callable[..., Any]
 ) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
-        checking.check(operator, args, {})
-        return entry(*args)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        checking.check(operator, args, kwargs)
+        return entry(*args, **kwargs)
 
     return call

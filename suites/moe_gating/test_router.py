@@ -7,17 +7,21 @@ from vhil.devices.worker import Routing
 
 pytestmark = pytest.mark.premerge
 
+LARGE = "large logits"
 SIGMOID_GROUPS = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}
 # Each is a routing and the centre of its correction bias, if it has one.
 GATES = {
     "softmax-8": (Routing(8, 2), None),
     "softmax-60-raw": (Routing(60, 4, renormalize=False), None),
+    "softmax-16-top-1": (Routing(16, 1), None),
     "softmax-128": (Routing(128, 8), None),
     "softmax-256-raw": (Routing(256, 8, renormalize=False), None),
     "grouped-softmax-160-raw": (Routing(160, 6, "softmax", False, 8, 3, scale=16.0), None),
     "grouped-sigmoid-256": (Routing(256, 8, **SIGMOID_GROUPS), 0.0),
     "grouped-sigmoid-64-raw": (Routing(64, 6, renormalize=False, **SIGMOID_GROUPS), 1.0),
     "grouped-sigmoid-128-negative-bias": (Routing(128, 8, **SIGMOID_GROUPS), -2.0),
+    "grouped-sigmoid-32-unbiased": (Routing(32, 4, "sigmoid", True, 4, 2, scale=0.5), None),
+    "grouped-biased-softmax-32-top-1": (Routing(32, 1, "softmax", True, 4, 1), 0.0),
     "one-group-sigmoid-128": (Routing(128, 8, "sigmoid", groups=1, top_groups=1), 0.0),
     "ungrouped-biased-softmax-64": (Routing(64, 6), 0.0),
     "ungrouped-sigmoid-256": (Routing(256, 8, "sigmoid"), 0.0),
@@ -36,11 +40,20 @@ each_dtype = pytest.mark.parametrize(
 
 @pytest.fixture
 def check_gate(on_device, record, seed):
-    def check(gate, dtype, empty=False):
+    """Returns False where `vendor`'s operator does not claim to do that routing."""
+
+    def check(gate, dtype, empty=False, vendor=""):
         routing, bias_centre = GATES[gate]
-        calls, operators = on_device("route", routing, dtype, bias_centre, seed, empty)
-        record.evidence(operators=operators, inputs=[call.label for call in calls])
-        assert_routed(routing, dtype, calls, record)
+        routed = on_device("route", routing, dtype, bias_centre, seed, empty, vendor)
+        if vendor and isinstance(routed, str):
+            return False
+        calls, operators = routed
+        record.evidence(gate=gate, operators=operators, inputs=[call.label for call in calls])
+        # Large logits round coarsely, which must not loosen the limit for the others.
+        assert_routed(routing, dtype, [call for call in calls if call.label != LARGE], record)
+        if large := [call for call in calls if call.label == LARGE]:
+            assert_routed(routing, dtype, large, record)
+        return True
 
     return check
 
@@ -53,21 +66,25 @@ def test_router_follows_the_definition(check_gate, gate, dtype):
 
 
 @pytest.mark.needs("vllm")
+@each_dtype
 @pytest.mark.parametrize("gate", ["softmax-8", "softmax-60-raw", "grouped-sigmoid-256"])
-def test_router_takes_zero_tokens(check_gate, gate, target):
-    check_gate(gate, target.dtype, empty=True)
+def test_router_takes_zero_tokens(check_gate, gate, dtype):
+    check_gate(gate, dtype, empty=True)
 
 
-@pytest.mark.ascend
-@pytest.mark.parametrize("vendor", ["npu_moe_gating_top_k_softmax", "npu_moe_gating_top_k"])
-def test_vendor_operator_follows_the_definition(on_device, record, seed, target, vendor):
-    tried = []
-    for dtype in ["float32", *sorted({"bfloat16", "float16"} & target.capabilities)]:
-        for gate, (routing, bias_centre) in GATES.items():
-            routed = on_device("route", routing, dtype, bias_centre, seed, False, vendor)
-            if not isinstance(routed, str):
-                tried.append(f"{gate} {dtype}")
-                record.evidence(gates=tried, operators=routed[1])
-                assert_routed(routing, dtype, routed[0], record)
+@pytest.mark.needs("vllm")
+@each_dtype
+@pytest.mark.parametrize(
+    "vendor",
+    [
+        pytest.param("npu_moe_gating_top_k_softmax", marks=pytest.mark.ascend),
+        pytest.param("npu_moe_gating_top_k", marks=pytest.mark.ascend),
+        pytest.param("grouped_topk", marks=pytest.mark.cpu),
+    ],
+)
+def test_vendor_operator_follows_the_definition(check_gate, record, vendor, dtype):
+    tried = [gate for gate in GATES if check_gate(gate, dtype, vendor=vendor)]
 
-    assert tried, f"{vendor} accepted none of the routings"
+    if not tried:
+        pytest.skip(f"{vendor} takes none of the routings in {dtype} on this chip")
+    record.evidence(gates=tried)

@@ -7,6 +7,8 @@ from vhil.devices.worker import Routing
 
 FAMILIES = [
     "moe",
+    "moe_raw",
+    "qwen2_moe",
     "shared_experts",
     "ernie",
     "ernie_biased",

@@ -27,7 +27,9 @@ class _Operators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _logits(experts: int, generator: Any) -> dict[str, Any]:
+def _logits(routing: Routing, generator: Any) -> dict[str, Any]:
+    experts = routing.experts
+
     def normal(tokens: int) -> Any:
         return torch.randn(tokens, experts, generator=generator) * 1.5
 
@@ -39,6 +41,8 @@ def _logits(experts: int, generator: Any) -> dict[str, Any]:
         "all-negative logits": -normal(256).abs() - 2,
         "tied logits": torch.cat([normal(63).round(), torch.zeros(1, experts)]),
         "NaN and Inf rows": poisoned,
+        # Beyond what a softmax survives without subtracting the maximum.
+        **({"large logits": normal(32) + 100} if routing.scoring == "softmax" else {}),
     }
 
 
@@ -58,11 +62,7 @@ def route(
     bias = None
     if bias_centre is not None:
         bias = bias_centre + torch.randn(routing.experts, generator=generator) / 4
-    inputs = (
-        {"0 tokens": torch.zeros(0, routing.experts)}
-        if empty
-        else _logits(routing.experts, generator)
-    )
+    inputs = {"0 tokens": torch.zeros(0, routing.experts)} if empty else _logits(routing, generator)
 
     def call(label: str, drawn: Any) -> Routed:
         logits = drawn.to(getattr(torch, dtype))

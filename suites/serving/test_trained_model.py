@@ -15,10 +15,11 @@ QUESTIONS = {
 
 
 @pytest.mark.nightly
-@pytest.mark.needs("compile")
 def test_answers_are_sane_and_alike_when_compiled(start_server, models, reference, target, record):
     if target.profile.models.trained.hub and "hub" not in target.capabilities:
         pytest.skip("needs hub (a model hub), or a folder for the trained model")
+    if not {"compile", "graphs"} & target.capabilities:
+        pytest.skip("needs compile or graphs")
     model = models.get("trained")
     eager = None
 

@@ -49,7 +49,9 @@ def ask(
     text, token_ids, rows, arrivals = "", [], [], []
     for part in reply if stream else [reply]:
         [choice] = part.choices
-        text += ((choice.delta if stream else choice.message).content or "") if chat else choice.text
+        text += (
+            ((choice.delta if stream else choice.message).content or "") if chat else choice.text
+        )
         for holder in (part, choice):
             prompt_ids = getattr(holder, "prompt_token_ids", None) or prompt_ids
         if new_ids := getattr(choice, "token_ids", None):

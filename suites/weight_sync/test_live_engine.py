@@ -5,7 +5,7 @@ import pytest
 from vhil import assert_differs, assert_matches, assert_same_tensors, prompts
 from vhil.checks.evidence import assert_ran_as
 
-PROMPTS = prompts(6)
+PROMPTS = prompts(4)
 needs, devices, nightly = pytest.mark.needs, pytest.mark.devices, pytest.mark.nightly
 
 
@@ -21,15 +21,17 @@ def check_round_trip(start_engine, trainer, models, reference):
         engine = start_engine(old, **options)
         old_weights = engine.weights()
         replicas = engine.spec.data_parallel
-        ranks = [index % replicas for index in range(len(PROMPTS))]
-        engine.generate(PROMPTS, ranks=ranks)
+        # Each replica has a prompt long enough to stay in its prefix cache.
+        batch = [*PROMPTS, *prompts(replicas, length=140)]
+        ranks = [index % replicas for index in range(len(batch))]
+        engine.generate(batch, tokens=2, ranks=ranks)
 
         for model, weights, left in [(new, new_weights, old), (old, old_weights, new)]:
             engine.wait_until_idle()
             sync = trainer(model).sync_to(engine, transport)
             assert_same_tensors(engine.weights(), weights, "after a sync")
             engine.activity()
-            output = engine.generate(PROMPTS, ranks=ranks)
+            output = engine.generate(batch, tokens=12, ranks=ranks)
             assert_matches(output, reference(model))
             assert_differs(output, reference(left))
         return engine, sync
@@ -38,7 +40,7 @@ def check_round_trip(start_engine, trainer, models, reference):
 
 
 def test_verl_chooses_a_transport_that_works(start_engine, trainer, models, reference, target):
-    engine = start_engine(models.dense())
+    engine = start_engine(models.dense(), load_format="dummy")  # As verl starts its engines.
     new = models.dense(seed=1)
 
     sync = trainer(new).sync_to(engine)
@@ -49,7 +51,7 @@ def test_verl_chooses_a_transport_that_works(start_engine, trainer, models, refe
     assert_matches(engine.generate(PROMPTS), reference(new))
 
 
-@pytest.mark.parametrize("role", ["dense", "tied", "moe", "shared_experts"])
+@pytest.mark.parametrize("role", ["dense", "tied", "tied_qwen2", "moe", "shared_experts"])
 def test_engine_takes_new_weights_over_many_buckets(check_round_trip, role):
     _, sync = check_round_trip(role)
 
@@ -83,11 +85,11 @@ def test_engine_takes_new_weights_by_each_transport(check_round_trip, transport)
     ("role", "parallelism"),
     [
         ("shared_experts", "tensor_parallel"),
-        ("moe", "data_parallel"),
+        ("shared_experts", "data_parallel"),
         pytest.param("dense", "tensor_parallel", marks=nightly),
         pytest.param("tied", "tensor_parallel", marks=nightly),
         pytest.param("moe", "tensor_parallel", marks=nightly),
-        pytest.param("shared_experts", "data_parallel", marks=nightly),
+        pytest.param("moe", "data_parallel", marks=nightly),
     ],
 )
 def test_every_rank_takes_new_weights(check_round_trip, role, parallelism):
@@ -122,6 +124,31 @@ def test_cached_prefix_does_not_outlive_a_sync(start_engine, trainer, models, re
     record.evidence(cached_before=before.cached_tokens, cached_after=after.cached_tokens)
     assert after.cached_tokens > 0, "the prefix cache was not hit after the sync"
     assert_matches([after], reference(new), label="a cache hit after the sync")
+
+
+def test_buffers_are_synced_and_the_post_load_step_runs_last(start_engine, trainer, models, record):
+    engine = start_engine(models.dense())
+    engine.on_ranks("watch_loading")
+
+    trainer(models.dense(seed=1)).sync_to(engine, extra={"watched_buffer": [1.0, 2.0]})
+
+    [(steps, buffer)] = engine.on_ranks("loading_seen")
+    record.evidence(loads=steps.count("load"))
+    assert buffer == [1.0, 2.0], f"a buffer sent as [1.0, 2.0] holds {buffer}"
+    assert steps.count("load") > 1, "the weights came in one bucket"
+    assert steps[-1:] == ["post-load"] * steps.count("post-load"), (
+        f"the post-load step must run once, after the last bucket, and the order was {steps}"
+    )
+
+
+@pytest.mark.cpu  # Where there are graphs, syncing under them shows this directly.
+def test_sync_leaves_tensors_where_a_graph_would_read_them(start_engine, trainer, models):
+    engine = start_engine(models.get("shared_experts"))
+    before = engine.on_ranks("tensor_addresses")
+
+    trainer(models.get("shared_experts", seed=1)).sync_to(engine)
+
+    assert_same_tensors(engine.on_ranks("tensor_addresses"), before, "addresses after a sync")
 
 
 def test_repeated_syncs_leak_no_memory(start_engine, trainer, models, record):

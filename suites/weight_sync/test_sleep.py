@@ -1,5 +1,7 @@
 """Sleep, wake and sync, in the order in which verl does them."""
 
+import time
+
 import pytest
 
 from vhil import assert_matches, assert_same_tensors, prompts
@@ -18,7 +20,7 @@ each_level = pytest.mark.parametrize(
 def test_sleep_frees_memory_and_loses_nothing(
     start_engine, trainer, models, reference, record, level
 ):
-    old, new = models.get("shared_experts"), models.get("shared_experts", seed=1)
+    old, new = models.moe(), models.moe(seed=1)
     engine = start_engine(old, enable_sleep_mode=True)
     at_start = engine.weights()
     least_mb = engine.spec.kv_cache_mb / 2
@@ -44,16 +46,32 @@ def test_sleep_frees_memory_and_loses_nothing(
     assert growth < least_mb, f"the sleeping engine grew by {growth:.0f} MB over two cycles"
 
 
-@pytest.mark.needs("sleep")
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.devices(2))])
-def test_nothing_runs_while_asleep(start_engine, models, reference, replicas):
-    model = models.moe()
-    engine = start_engine(model, data_parallel=replicas, enable_sleep_mode=True)
+def test_nothing_runs_while_asleep(start_engine, trainer, models, reference, target, replicas):
+    """Without the `sleep` capability no memory is freed, but the engine must still stand still."""
+    old, new = models.moe(), models.moe(seed=1)
+    engine = start_engine(
+        old, data_parallel=replicas, enable_sleep_mode="sleep" in target.capabilities
+    )
+    cached = prompts(1, length=140)
+    engine.generate(cached, tokens=2, ranks=[0])
+    engine.sleep(1)
+    engine.wake()
+    [again] = engine.generate(cached, tokens=2, ranks=[0])
+    assert not again.cached_tokens, "the prefix cache outlived a sleep that frees its memory"
+    engine.activity()
+    cut_short = engine.submit(PROMPTS[0], tokens=512, rank=0)
+    deadline = time.monotonic() + target.profile.limits.call_seconds
+    while not engine.activity()[0].steps:
+        assert time.monotonic() < deadline, "the request never started"
 
-    engine.sleep(1, during=PROMPTS[0])
+    engine.sleep(1)
+    cut_short()
     engine.activity()
     engine.wake("weights")
-    engine.wait_until_idle()
+    trainer(new).sync_to(engine)
+    queued = engine.submit(PROMPTS[1], tokens=48, rank=0)
+    time.sleep(0.5)  # Many steps' worth, if any could run.
     half_awake = engine.activity()
     engine.wake("kv_cache")
 
@@ -61,4 +79,4 @@ def test_nothing_runs_while_asleep(start_engine, models, reference, replicas):
         f"the model ran with its cache asleep: {half_awake}"
     )
     ranks = [index % replicas for index in range(len(PROMPTS))]
-    assert_matches(engine.generate(PROMPTS, ranks=ranks), reference(model))
+    assert_matches([queued(), *engine.generate(PROMPTS, ranks=ranks)], reference(new))

@@ -1,18 +1,25 @@
-"""The two ends of verl's bucketed transfer, with no engine."""
+"""The two ends of verl's transfer on their own, and probes for vLLM's workers."""
 
 import asyncio
+import os
 import socket
 import time
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
 from vhil import child_context
 from vhil.stack.attach import hook, member
 from vhil.stack.digests import digest
+from vhil.stack.observer import around, model_of
+from vhil.stack.trainer import make_adapter
 from vhil.stack.transport import watching_sender
 
-_TRANSFER = "verl.workers.rollout.vllm_rollout.bucketed_weight_transfer"
+_ROLLOUT = "verl.workers.rollout.vllm_rollout"
+_TRANSFER = f"{_ROLLOUT}.bucketed_weight_transfer"
 _BUCKET_MB = 1
 _BUCKET_BYTES = _BUCKET_MB << 20
 
@@ -88,3 +95,52 @@ def leave_stale_socket(worker: Any) -> str:
 
 def socket_address(worker: Any) -> str:
     return str(member(worker, "_get_zmq_handle")())
+
+
+def socket_pairs() -> list[tuple[str, str]]:
+    extension = hook(f"{_ROLLOUT}.utils:vLLMColocateWorkerExtension")
+    pairs = []
+    for rank in range(8):
+        parallel = SimpleNamespace(
+            tensor_parallel_size=2,
+            data_parallel_size=2,
+            data_parallel_size_local=2,
+            data_parallel_rank_local=rank // 2 % 2,
+        )
+        worker = object.__new__(extension)
+        worker.local_rank = rank % 2
+        worker.model_runner = SimpleNamespace(vllm_config=SimpleNamespace(parallel_config=parallel))
+        with mock.patch.dict(os.environ, VERL_RAY_JOB_ID="job", VERL_REPLICA_RANK=str(rank // 4)):
+            sender = member(make_adapter("job", rank, (2, 2)), "zmq_handle")
+            pairs.append((sender, socket_address(worker)))
+    return pairs
+
+
+def verl_would_use_ipc(driver: str, toolkit: str) -> bool:
+    return bool(hook("verl.utils.device:check_ipc_version_support")(driver, toolkit))
+
+
+def watch_loading(worker: Any) -> None:
+    model = model_of(worker)
+    model.register_buffer("watched_buffer", torch.zeros(2, device=worker.device))
+    steps = worker.loading_steps = []
+
+    def noting(step: str) -> Callable[..., Any]:
+        def call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            steps.append(step)
+            return method(*args, **kwargs)
+
+        return call
+
+    around(model, "load_weights", noting("load"))
+    linear = hook("vllm.model_executor.layers.linear:LinearBase")
+    layer = next(module for module in model.modules() if isinstance(module, linear))
+    around(layer.quant_method, "process_weights_after_loading", noting("post-load"))
+
+
+def loading_seen(worker: Any) -> tuple[list[str], list[float]]:
+    return worker.loading_steps, model_of(worker).watched_buffer.tolist()
+
+
+def tensor_addresses(worker: Any) -> dict[str, str]:
+    return {name: hex(tensor.data_ptr()) for name, tensor in model_of(worker).named_parameters()}

@@ -95,3 +95,10 @@ def test_a_nan_row_still_needs_sound_ids(ids, complaint):
 
     with pytest.raises(Mismatch, match=complaint):
         judge(PLAIN, call)
+
+
+def test_a_wrong_choice_does_not_hide_wrong_weights():
+    call = routed(replace(GROUPED, top_groups=1, scale=1), bias_centre=0)
+
+    with pytest.raises(Mismatch, match="wrong weights"):
+        judge(GROUPED, call)

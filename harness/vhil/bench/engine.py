@@ -1,7 +1,7 @@
 """The supervisor's handle on a live engine."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -106,13 +106,15 @@ class Engine:
         self.retire()
         return list(self._call("on_ranks", locate(workload, self._test_folder), *args))
 
-    def sleep(self, level: int, during: Prompt | None = None) -> None:
-        """With `during`, a request for that prompt is in flight when sleep comes."""
+    def submit(self, prompt: Prompt, tokens: int, rank: int | None = None) -> Callable[[], Any]:
+        """Sends one request without waiting. The function returned waits for its answer."""
         self.retire()
-        if during is None:
-            self._call("control", "sleep", level=level)
-        else:
-            self._call("sleep_during", (list(during), 512, 0), level)
+        self._call("submit", (list(prompt), tokens, rank))
+        return lambda: self._call("collect")
+
+    def sleep(self, level: int) -> None:
+        self.retire()
+        self._call("control", "sleep", level=level)
 
     def wake(self, *tags: str) -> None:
         self._call("control", "wake_up", tags=list(tags) or None)

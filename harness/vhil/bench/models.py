@@ -17,8 +17,9 @@ from vhil.locations import PACKAGE, cache_dir
 from vhil.profiles.schema import Models as Roles
 from vhil.profiles.schema import ModelSource
 from vhil.spelling import suggest
+from vhil.stack.families import FAMILIES
 
-_MAKERS = ("tiny_models.py", "tiny_tokenizer.py", "user_models.py")
+_MAKERS = ("families.py", "tiny_models.py", "tiny_tokenizer.py", "user_models.py")
 _USER_MODELS = "vhil.stack.user_models"
 
 
@@ -42,9 +43,9 @@ class Models:
         return self.get("moe", seed)
 
     def get(self, role: str, seed: int = 0) -> Model:
-        if role not in Roles.model_fields:
-            raise UsageError(f"no model has the role {role!r}. {suggest(role, Roles.model_fields)}")
-        source: ModelSource | None = getattr(self._bench.target.profile.models, role)
+        if role not in (roles := {*FAMILIES, *Roles.model_fields}):
+            raise UsageError(f"no model has the role {role!r}. {suggest(role, roles)}")
+        source: ModelSource | None = getattr(self._bench.target.profile.models, role, None)
         drawn, dtype = 1000 * self._run_seed + seed, self._bench.target.dtype
         if source is None:
             path = self._made(role, "vhil.stack.tiny_models:make_tiny_model", role, drawn, dtype)

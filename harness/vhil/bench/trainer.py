@@ -28,9 +28,16 @@ class Trainer:
         self._ranks: list[Child] = []
 
     def sync_to(
-        self, engine: Engine, transport: Transport | None = None, bucket_mb: int | None = None
+        self,
+        engine: Engine,
+        transport: Transport | None = None,
+        bucket_mb: int | None = None,
+        extra: dict[str, list[float]] | None = None,
     ) -> Sync:
-        """By default verl chooses the transport, and the buckets are as small as they can be."""
+        """By default verl chooses the transport, and the buckets are as small as they can be.
+
+        `extra` is sent beside the model's own tensors.
+        """
         __tracebackhide__ = True
         engine.retire()
         spec, bench = engine.spec, self._bench
@@ -40,7 +47,9 @@ class Trainer:
         calls = [(engine.child, Call(".serve_trainer", (), {}))]
         for rank, child in enumerate(self._ranks[: spec.ranks]):
             arguments = self._model.path, engine.child.scratch, rank, shape, transport, bucket_mb
-            calls.append((child, Call("vhil.stack.trainer:send", arguments, {})))
+            calls.append(
+                (child, Call("vhil.stack.trainer:send", arguments, {"extra": extra or {}}))
+            )
         _, *sent = gather(calls, bench.limits.call_seconds)
         sync = Sync(
             sent[0]["transport"],

@@ -16,7 +16,8 @@ Rounding = Callable[[Floats], Floats]
 
 _SIGNIFICANT_BITS = {"float32": 24, "float16": 11, "bfloat16": 8}
 # Times the largest error of the definition itself, with every step rounded to the dtype.
-_NOISE_MULTIPLE = 4
+# In float32, an accelerator's approximate exponential outweighs the rounding.
+_NOISE_MULTIPLE = {"float32": 32, "float16": 4, "bfloat16": 4}
 _PADDING_ID = -1
 
 
@@ -40,10 +41,12 @@ def assert_routed(routing: Routing, dtype: str, calls: list[Routed], record: Rec
         _check_ids(routing, call)
     finite = [_finite_rows(call) for call in calls]
     noises = [_noise(routing, call, _rounding(dtype)) for call in finite]
-    score_slack, weight_limit = _NOISE_MULTIPLE * np.max(noises, axis=0)
+    score_slack, weight_limit = _NOISE_MULTIPLE[dtype] * np.max(noises, axis=0)
+    # Weights first: they are those of the experts chosen, so a known wrong choice hides nothing.
+    for call in finite:
+        _check_weights(routing, call, weight_limit, record)
     for call in finite:
         _check_choice(routing, call, score_slack)
-        _check_weights(routing, call, weight_limit, record)
 
 
 def _scores(routing: Routing, logits: Floats, rounded: Rounding) -> Floats:

@@ -12,7 +12,7 @@ Health = Literal["ok", "degraded", "bad", "unknown"]
 CAPABILITIES = {
     "bfloat16": "bfloat16 kernels",
     "float16": "float16 kernels",
-    "compile": "torch.compile",
+    "compile": "torch.compile without graphs",
     "graphs": "graph capture and replay",
     "device_ipc": "sharing device memory between processes",
     "expandable_segments": "an allocator with expandable segments",

@@ -131,7 +131,9 @@ def nan_row_repeats_an_expert() -> None:
 
 
 @fault(
-    "M6", "moe_gating/test_router.py::test_router_takes_zero_tokens[softmax-8]", r"numel\(\) == 0"
+    "M6",
+    "moe_gating/test_router.py::test_router_takes_zero_tokens[softmax-8-bfloat16]",
+    r"numel\(\) == 0",
 )
 def zero_tokens_crash() -> None:
     """The gate takes the maximum of its input, which an empty batch lacks."""

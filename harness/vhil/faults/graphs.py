@@ -11,7 +11,7 @@ _ARMS = "graph_parity/test_arms.py::test_every_arm_agrees"
 
 @fault(
     "G1",
-    "graph_parity/test_operators.py::test_moe_operators_match_their_schemas[ernie]",
+    "graph_parity/test_operators.py::test_moe_operators_match_their_schemas[vllm-ernie]",
     r"moe_forward_shared fails opcheck.*mutat",
 )
 def moe_operator_overwrites_its_input() -> None:
@@ -30,7 +30,7 @@ def moe_operator_overwrites_its_input() -> None:
         return original(op_name, op_func, *args, **kwargs)
 
 
-@fault("G1", f"{_ARMS}[ernie-1]", r"the compile arm differs", size=0.5)
+@fault("G1", f"{_ARMS}[ernie-1]", r"the compile arm differs", size=0.5, needs=("compile",))
 def undeclared_write_is_compiled_away(size: float) -> None:
     """That share of each norm's output comes from an in-place operator declared to be pure."""
 
@@ -58,7 +58,7 @@ def undeclared_write_is_compiled_away(size: float) -> None:
         module.RMSNorm.forward = forward
 
 
-@fault("G3", f"{_ARMS}[moe-2]", r"the compile arm differs")
+@fault("G3", f"{_ARMS}[moe-2]", r"the (compile|piecewise) arm differs")
 def all_reduce_lost_in_tracing() -> None:
     """At TP=2, the compiled graph lacks the all-reduce after a row-parallel layer."""
 
@@ -78,7 +78,7 @@ def all_reduce_lost_in_tracing() -> None:
         module.tensor_model_parallel_all_reduce = unless_tracing
 
 
-@fault("G3", f"{_ARMS}[dense-1]", r"did not run as compile")
+@fault("G3", f"{_ARMS}[dense-1]", r"did not run as (compile|piecewise)")
 def compile_silently_off() -> None:
     """vLLM falls back to eager without a word."""
 
@@ -123,12 +123,14 @@ def capture_hoards_memory() -> None:
     """Capturing graphs holds on to 3 GB."""
     hoard: list[Any] = []
 
-    @replacing("vllm.compilation.monitor:validate_cudagraph_capturing_enabled")
-    def on_capture(original: Any) -> None:
-        import torch
+    @replacing("vhil.stack.observer:Observer._capture")
+    def measure(original: Any, observer: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
+        def hoarding(capture: Any, *args: Any, **kwargs: Any) -> Any:
+            import torch
 
-        original()
-        if not hoard:
             witness()
             device = current().worker.device_type
             hoard.append(torch.empty(3 << 30, dtype=torch.uint8, device=device))
+            return capture(*args, **kwargs)
+
+        return original(observer, wrapped(capture, hoarding), *args, **kwargs)

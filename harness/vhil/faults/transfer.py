@@ -30,7 +30,7 @@ def _on_each_tensor_sent(change: Callable[[Any, Any], Any]) -> None:
 @fault(
     "W1",
     f"{LIVE}test_verl_chooses_a_transport_that_works",
-    r"chose device_ipc|IndexError|aclnn|ipc",
+    r"chose device_ipc|Invalid device string|aclnn",
     lacks=("device_ipc",),
 )
 def ipc_without_a_check() -> None:

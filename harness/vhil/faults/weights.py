@@ -83,7 +83,7 @@ def second_shard_skipped() -> None:
     _on_each_tensor_loaded(lambda w, name, t: None if w.rank and "1.self_attn.o_" in name else t)
 
 
-@fault("W11", f"{_EVERY_RANK}[moe-data_parallel]", r"on rank 1, \d+ of")
+@fault("W11", f"{_EVERY_RANK}[shared_experts-data_parallel]", r"on rank 1, \d+ of")
 def second_replica_skipped() -> None:
     """At DP=2, the second replica receives the weights and loads none."""
     _on_each_tensor_loaded(
@@ -120,3 +120,25 @@ def sleep_frees_nothing() -> None:
     @replacing(f"{_EXECUTOR}.sleep")
     def sleep(original: Any, *args: Any, **kwargs: Any) -> None:
         witness()
+
+
+@fault("S2", "weight_sync/test_sleep.py::test_nothing_runs_while_asleep[1]", r"ran with its cache")
+def half_awake_engine_runs() -> None:
+    """Waking the weights alone lets the scheduler go on."""
+
+    @replacing("vllm.v1.engine.core:EngineCore.wake_up")
+    def wake_up(original: Any, core: Any, tags: Any = None) -> None:
+        original(core, tags)
+        if tags == ["weights"]:
+            witness()
+            core.resume_scheduler()
+
+
+@fault("W7", f"{LIVE}test_verl_chooses_a_transport_that_works", r"differs from the reference")
+def sync_silently_skipped() -> None:
+    """The sender goes through its motions with no tensor."""
+
+    @replacing(f"{ROLLOUT}.bucketed_weight_transfer:BucketedWeightSender.async_send_weights")
+    def send(original: Any, sender: Any, weights: Any) -> Any:
+        witness()
+        return original(sender, iter(()))

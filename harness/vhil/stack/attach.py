@@ -1,10 +1,14 @@
 """Finds the parts of the stack that vhil calls, by probing rather than by version number."""
 
 import importlib
+import traceback
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from vhil.errors import CannotAttach
+
+_OWN_CODE = [str(Path(__file__).parents[1] / folder) for folder in ("stack", "devices")]
 
 
 def import_if_present(name: str) -> ModuleType | None:
@@ -28,8 +32,19 @@ def hook(*candidates: str) -> Any:
 
 def member(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
-        raise missing(f"{type(owner).__name__}.{name}")
+        raise missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
     return getattr(owner, name)
+
+
+def reinterpreted(error: BaseException) -> BaseException:
+    """A name or an argument that the stack refuses in vhil's own call is no fault of the stack."""
+    frames = traceback.extract_tb(error.__traceback__)
+    # A hook's wrapper passes on a call that the stack made, and is innermost if that is wrong.
+    ours = bool(frames) and frames[-1].filename.startswith(tuple(_OWN_CODE))
+    ours = ours and "*args" not in (frames[-1].line or "")
+    refused = isinstance(error, AttributeError) and "NoneType" not in str(error)
+    refused = refused or (isinstance(error, TypeError) and "argument" in str(error))
+    return missing(f"match for a call of vhil's ({error})") if ours and refused else error
 
 
 def missing(what: str) -> CannotAttach:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vhil.checks.generation import Generation, as_arrays
+from vhil.errors import VhilError
 from vhil.stack.attach import hook, missing
 from vhil.stack.context import confirm_devices, current
 from vhil.stack.engine_spec import EngineSpec
@@ -62,23 +63,19 @@ class LiveEngine:
             replies = [pickle.loads(path.read_bytes()) for path in Path(folder).glob("reply-*")]
         if len(replies) != self._spec.ranks:
             raise RuntimeError(f"{len(replies)} of {self._spec.ranks} ranks answered a call to all")
-        return [result for _, result in sorted(replies, key=lambda reply: reply[0])]
+        results = [result for _, result in sorted(replies, key=lambda reply: reply[0])]
+        if error := next((result for result in results if isinstance(result, VhilError)), None):
+            raise error
+        return results
 
     def control(self, method: str, **kwargs: Any) -> Any:
         return self._run(getattr(self._llm, method), **kwargs)
 
-    def sleep_during(self, request: tuple[list[int], int, int | None], level: int) -> Generation:
-        """Returns what the request had produced when sleep cut it short."""
+    def submit(self, request: tuple[list[int], int, int | None]) -> None:
+        self._submitted = asyncio.run_coroutine_threadsafe(self._generate(*request), self._loop)
 
-        async def interrupt() -> Generation:
-            running = asyncio.Event()
-            task = asyncio.ensure_future(self._generate(*request, running))
-            await running.wait()
-            await self._llm.sleep(level=level)
-            return await task
-
-        generation: Generation = self._run(interrupt)
-        return generation
+    def collect(self) -> Generation:
+        return self._submitted.result()
 
     def serve_trainer(self) -> None:
         from vhil.stack.verl_server import serve_trainer
@@ -94,9 +91,7 @@ class LiveEngine:
     def _unfinished(self) -> int:
         return int(self._llm.output_processor.get_num_unfinished_requests())
 
-    async def _generate(
-        self, prompt: list[int], tokens: int, rank: int | None, running: asyncio.Event | None = None
-    ) -> Generation:
+    async def _generate(self, prompt: list[int], tokens: int, rank: int | None) -> Generation:
         sampling = hook("vllm:SamplingParams")(
             temperature=0,
             max_tokens=tokens,
@@ -109,8 +104,6 @@ class LiveEngine:
             {"prompt_token_ids": prompt}, sampling, request_id, data_parallel_rank=rank
         ):
             last = output
-            if running:
-                running.set()
         completion = last.outputs[0]
         sampled = list(completion.token_ids)
         rows = [{t: entry.logprob for t, entry in row.items()} for row in completion.logprobs or []]

@@ -5,7 +5,9 @@ import pickle
 from pathlib import Path
 from typing import Any
 
+from vhil.errors import VhilError
 from vhil.process.serve import resolve
+from vhil.stack.attach import reinterpreted
 from vhil.stack.observer import Observer
 
 
@@ -26,5 +28,11 @@ class Extension:
         parallel = self.vllm_config.parallel_config
         # For a dense model vLLM resets the rank, and only the index tells replicas apart.
         replica = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
-        reply = ((replica, self.rank), resolve(function)(self, *args))
+        try:
+            result = resolve(function)(self, *args)
+        except Exception as error:
+            # Raised, vhil's own error would come back as vLLM's.
+            if not isinstance(result := reinterpreted(error), VhilError):
+                raise
+        reply = (replica, self.rank), result
         Path(folder, f"reply-{os.getpid()}").write_bytes(pickle.dumps(reply))

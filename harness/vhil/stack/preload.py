@@ -18,7 +18,7 @@ ENGINE = (
     "vhil.stack.engine",
     "vhil.stack.extension",
 )
-VERL = (*ENGINE, "vhil.stack.verl_server", "vhil.stack.trainer")
+VERL = (*ENGINE, "vhil.stack.verl_server", "vhil.stack.trainer", "verl.workers.engine.fsdp.utils")
 
 
 def preload_for(needs: Collection[str]) -> tuple[str, ...]:

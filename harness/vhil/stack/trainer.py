@@ -1,6 +1,7 @@
 """A trainer rank: sends a checkpoint through verl's own rollout adapter."""
 
 import asyncio
+import itertools
 import os
 import time
 from collections.abc import Generator
@@ -11,15 +12,17 @@ from typing import Any
 from unittest import mock
 
 import ray
-from safetensors.torch import load_file
+import torch
 
 from vhil.stack.attach import hook, member
 from vhil.stack.context import confirm_devices, current
+from vhil.stack.trainer_state import as_verl_sends, trainer_state
 from vhil.stack.transport import watching_sender
 from vhil.stack.verl_server import SOCKET
 
 _Adapter: Any = hook("verl.workers.rollout.vllm_rollout.vllm_rollout:ServerAdapter")
 _MEGABYTE = 1 << 20
+_steps = itertools.count(1)
 
 
 class _RemoteMethod:
@@ -52,14 +55,17 @@ def send(
     shape: tuple[int, int],
     transport: str | None,
     bucket_mb: int | None,
+    extra: dict[str, Any],
 ) -> dict[str, Any]:
     """`shape` is the engine's (tensor, data) parallel sizes. No `transport` leaves it to verl."""
     confirm_devices()
     device = current().worker.select(rank)
-    tensors = [(name, tensor.to(device)) for name, tensor in _checkpoint(model).items()]
+    state = {name: tensor.to(device) for name, tensor in trainer_state(model).items()}
+    state |= {name: torch.tensor(values, device=device) for name, values in extra.items()}
+    tensors = list(as_verl_sends(state, model))
     # By default the smallest bucket that holds every tensor, so that there are many buckets.
     bucket_mb = bucket_mb or -(-max(tensor.nbytes for _, tensor in tensors) // _MEGABYTE)
-    adapter = _adapter(engine_folder.name, rank, shape, bucket_mb)
+    adapter = make_adapter(engine_folder.name, rank, shape, bucket_mb)
     if transport:
         member(adapter, "use_shm")
         adapter.use_shm = transport == "shared_memory"
@@ -67,24 +73,16 @@ def send(
     if server:
         adapter.server_handle = _ServerHandle(server)
     began = time.monotonic()
+    as_verl_calls = {"peft_config": None, "base_sync_done": True, "global_steps": next(_steps)}
     with watching_sender() as sent:
-        asyncio.run(adapter.update_weights(pair for pair in tensors))
+        asyncio.run(adapter.update_weights((pair for pair in tensors), **as_verl_calls))
     if server:
         server.send(None)
     return {**sent, "seconds": time.monotonic() - began}
 
 
-def _checkpoint(model: Path) -> dict[str, Any]:
-    tensors = {}
-    for shard in sorted(model.glob("*.safetensors")):
-        tensors.update(load_file(shard))
-    # A checkpoint holds a tied tensor once, and a trainer's state dict under both names.
-    if "model.embed_tokens.weight" in tensors:
-        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
-    return tensors
-
-
-def _adapter(job_id: str, rank: int, shape: tuple[int, int], bucket_mb: int) -> Any:
+def make_adapter(job_id: str, rank: int, shape: tuple[int, int], bucket_mb: int = 1) -> Any:
+    """A `rank` beyond the engine's own belongs to a further replica."""
     os.environ.update(RANK=str(rank), RAY_LOCAL_WORLD_SIZE=str(shape[0] * shape[1]))
     config = hook("verl.workers.config:RolloutConfig")(
         name="vllm",

@@ -73,7 +73,8 @@ class AscendPlugin(DevicePlugin):
 
     def capabilities(self) -> set[str]:
         table = self._smi.latest() or self._smi.read()
-        capabilities = {"float16", "compile", "graphs", "expandable_segments"}
+        # No `compile`: vllm-ascend turns compiling off along with graphs.
+        capabilities = {"float16", "graphs", "expandable_segments"}
         if ids.is_310(table.chips[0].name):
             return capabilities
         capabilities |= {"bfloat16", "sleep", "deep_sleep", "expert_parallel"}

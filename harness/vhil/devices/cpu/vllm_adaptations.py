@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from vhil.process.hooks import after_import
+from vhil.stack.attach import member
 
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 ADAPTATIONS = {
@@ -22,11 +23,12 @@ ADAPTATIONS = {
 def keep_weights_unpacked() -> None:
     @after_import("vllm._custom_ops")
     def linear(module: Any) -> None:
+        member(module, "_supports_onednn")
         module._supports_onednn = False
 
     @after_import("vllm.model_executor.layers.fused_moe.cpu_fused_moe")
     def experts(module: Any) -> None:
-        packing_check = module.CPUFusedMOE.check_grouped_gemm
+        packing_check = member(member(module, "CPUFusedMOE"), "check_grouped_gemm")
 
         def check_grouped_gemm(self: Any, layer: Any) -> Any:
             return (False, "none") if _verl_will_reload() else packing_check(self, layer)

@@ -9,7 +9,7 @@ import psutil
 
 from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
 from vhil.devices.protocol import Device
-from vhil.devices.worker import DeviceWorker, Router, Routing
+from vhil.devices.worker import DeviceWorker, Router, Routing, Unsupported
 
 _SELECT_EXPERTS = "vllm.model_executor.layers.fused_moe.cpu_fused_moe:select_experts"
 
@@ -38,6 +38,21 @@ class CpuWorker(DeviceWorker):
 
     def engine_router(self) -> Router:
         return _select_experts
+
+    def vendor_routers(self) -> dict[str, Router]:
+        return {"grouped_topk": _portable_grouped_topk}
+
+
+def _portable_grouped_topk(routing: Routing, logits: Any, bias: Any) -> tuple[Any, Any]:
+    """The plain-torch router that accelerators fall back on, which a CPU can run too."""
+    import torch
+
+    from vhil.stack.routers import vllm_router
+
+    if routing.groups < 2:
+        raise Unsupported("it routes by groups")
+    with torch.compiler.set_stance("force_eager"):
+        return vllm_router(routing, logits, bias)
 
 
 def _select_experts(routing: Routing, logits: Any, bias: Any) -> tuple[Any, Any]:

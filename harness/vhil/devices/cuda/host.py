@@ -8,6 +8,7 @@ from pathlib import Path
 from vhil.devices.cuda import findings
 from vhil.devices.cuda.health import CudaWatch, judge
 from vhil.devices.cuda.nvml import Gpu, Nvml, optional, smi_complaint, text
+from vhil.devices.cuda.system import can_take_descriptors, check_compiler, find_compiler
 from vhil.devices.cuda.visibility import ADVICE, VISIBLE, visible
 from vhil.devices.protocol import Check, Device, DevicePlugin, HealthWatch
 from vhil.errors import MachineFault
@@ -56,13 +57,14 @@ class CudaPlugin(DevicePlugin):
         """Those that every usable GPU has, since a test may be given any of them."""
         gpus = [gpu for gpu in self._visible() if _device(gpu).usable]
         generations = {(gpu.compute_capability or (0, 0))[0] for gpu in gpus} or {0}
-        capabilities = {"float16", "graphs", "device_ipc", "expandable_segments"}
-        capabilities |= {"sleep", "deep_sleep"}
+        capabilities = {"float16", "graphs", "device_ipc", "sleep", "deep_sleep"}
+        if can_take_descriptors():
+            capabilities.add("expandable_segments")
         if min(generations) >= 7:
             capabilities.add("compile")
         if min(generations) >= 8:
             capabilities |= {"bfloat16", "mla"}
-        if generations <= {9, 10}:
+        if generations <= {9, 10} and find_compiler():
             capabilities.add("sparse_attention")
         if not any(gpu.parent_uuid for gpu in gpus):
             capabilities.add("expert_parallel")
@@ -106,7 +108,7 @@ class CudaPlugin(DevicePlugin):
             gpus = self._all()
         except MachineFault:
             gpus = []
-        return findings.checks(gpus, os.environ.get(VISIBLE))
+        return [*findings.checks(gpus, os.environ.get(VISIBLE)), check_compiler()]
 
     def watch(self, devices: Sequence[Device]) -> HealthWatch:
         return CudaWatch(self, devices, self._nvml)
