@@ -163,7 +163,8 @@ def test_mig_instances_are_devices(machine, monkeypatch, tmp_path):
         ([9, 7], set()),
     ],
 )
-def test_capabilities_are_those_of_every_gpu(machine, generations, expected):
+def test_capabilities_are_those_of_every_gpu(machine, monkeypatch, generations, expected):
+    monkeypatch.setattr("vhil.devices.cuda.host.find_compiler", lambda: "nvcc")
     cards = [Card(f"GPU-{major}", capability=(major, 0)) for major in generations]
     plugin = plugin_with(machine, *cards, Card("GPU-lost", error=LOST))
     assert plugin.capabilities() & {"bfloat16", "sparse_attention"} == expected
