@@ -153,7 +153,12 @@ def fill():
     ("before", "workers", "tests", "code"),
     [
         ("cat /dev/zero > disk/filler;", 0, "def test_it(): pass", 75),
-        ("", 0, "def test_it(on_device): on_device('litter'); fill(); on_device('say', 'x' * 9999)", 75),
+        (
+            "",
+            0,
+            "def test_it(on_device): on_device('litter'); fill(); on_device('say', 'x' * 9999)",
+            75,
+        ),
         ("", 1, "def test_it(): fill()\ndef test_later(): pass", 75),
         ("", 0, "def test_regression(): assert False\ndef test_it(): fill()", 1),
     ],

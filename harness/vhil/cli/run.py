@@ -119,8 +119,8 @@ def _saw_regression(report_dir: Path, targets: list[Target]) -> bool:
 
 
 def _targets(names: list[str] | None) -> list[Target]:
-    targets = {}
-    for target in map(resolve_target, names or [None]):
+    targets: dict[str, Target] = {}
+    for target in map(resolve_target, names) if names else [resolve_target(None)]:
         if targets.setdefault(target.name, target).argument != target.argument:
             raise UsageError(f"two profiles are named {target.name}. Rename one of the files.")
     return list(targets.values())

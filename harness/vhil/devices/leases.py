@@ -22,7 +22,8 @@ from filelock import BaseFileLock, Timeout, UnixFileLock
 from vhil.devices.protocol import Device
 from vhil.errors import MachineFault
 
-_POLL_SECONDS = 0.02
+_QUICKEST_POLL_SECONDS = 0.002
+_SLOWEST_POLL_SECONDS = 0.05
 _SURVEY_SECONDS = 2.0
 _NOTICE_SECONDS = 30.0
 
@@ -73,7 +74,8 @@ class LeaseDesk:
         next_notice = began + _SURVEY_SECONDS
         with self._ticket(devices) as ticket:
             while True:
-                promised = set().union(*self._live_tickets(before=ticket))
+                ahead = list(self._live_tickets(before=ticket))
+                promised = set().union(*ahead)
                 open_to_us = [device for device in devices if _key(device) not in promised]
                 if lease := self._take(open_to_us, count, purpose):
                     return lease
@@ -88,7 +90,9 @@ class LeaseDesk:
                     next_notice = now + _NOTICE_SECONDS
                 if now - surveyed > _SURVEY_SECONDS:
                     devices, surveyed = self._enough_devices(count), time.monotonic()
-                time.sleep(_POLL_SECONDS)
+                # Those near the front look most often, until the wait has proved a long one.
+                pause = max(_QUICKEST_POLL_SECONDS * (1 + len(ahead)) ** 2, (now - began) / 100)
+                time.sleep(min(pause, _SLOWEST_POLL_SECONDS))
 
     def _enough_devices(self, count: int) -> Sequence[Device]:
         devices = self._survey()
