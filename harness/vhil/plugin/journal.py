@@ -62,6 +62,8 @@ class Journal:
         except VhilError as error:
             run.stop(error)
         if info.problems and run.settings.managed:
+            # `vhil run` gives the reasons, with no need of pytest's banner.
+            run.config.pluginmanager.unregister(name="terminalreporter")
             pytest.exit(f"no test can run on {info.target}", pytest.ExitCode.TESTS_FAILED)
         if info.problems:
             self._write_reports()
