@@ -17,6 +17,9 @@ ADAPTATIONS = {
     f"{__name__}:honour_start_method": (
         "vLLM's CPU platform forces spawn on its workers, even where fork was asked for"
     ),
+    f"{__name__}:honour_instruction_set": (
+        "vLLM picks its kernels by what the processor has, even under ATEN_CPU_CAPABILITY=avx2"
+    ),
 }
 
 
@@ -75,3 +78,16 @@ def honour_start_method() -> None:
                 os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = asked
 
         module.CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+
+
+def honour_instruction_set() -> None:
+    """Lets a host with AVX-512 test what hosts without it run."""
+    if os.environ.get("ATEN_CPU_CAPABILITY") != "avx2":
+        return
+
+    @after_import("torch")
+    def patch(torch: Any) -> None:
+        for probes in (torch.cpu, torch._C._cpu):
+            for name in dir(probes):
+                if name.startswith(("_is_avx512", "_is_amx")):
+                    setattr(probes, name, lambda: False)
