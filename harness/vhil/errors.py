@@ -30,3 +30,11 @@ class MachineFault(VhilError):
     """The machine is at fault, on evidence from the machine. Worth a retry."""
 
     exit_code = ExitCode.MACHINE
+
+
+class Stopped(VhilError):
+    """A signal, or a run that gave no verdict, ends a command that makes many runs."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = ExitCode(exit_code)

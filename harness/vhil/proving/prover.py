@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from vhil.errors import ExitCode, VhilError
+from vhil.errors import Stopped
 from vhil.faults import Fault
 from vhil.faults.registry import WITNESS_FILE
 from vhil.locations import ROOT
@@ -28,12 +28,6 @@ _SIZES = [float(f"{10 ** (-step / 2):.0e}") for step in range(17)]
 class Proof:
     verdict: Literal["caught", "missed", "not applicable", "no verdict"]
     reason: str
-
-
-class Stopped(VhilError):
-    def __init__(self, message: str, exit_code: int) -> None:
-        super().__init__(message)
-        self.exit_code = ExitCode(exit_code)
 
 
 class Prover:

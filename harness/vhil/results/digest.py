@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vhil.results.completeness import stack_of
 from vhil.results.merge import Target
-from vhil.results.records import Attempt, Cause, Outcome, Result
+from vhil.results.records import Attempt, Cause, Node, Outcome, Result, RunInfo
 from vhil.results.text import clip, count, one_line
 
 WORST_FIRST = (
@@ -83,6 +83,10 @@ def cause_facts(cause: Cause) -> str:
     return one_line(", ".join([cause.kind, *known, *blame]))
 
 
+def without_numbers(line: str) -> str:
+    return _NUMBER.sub(lambda found: found["code"] or "#", line)
+
+
 def by_cause(targets: list[Target], outcomes: tuple[Outcome, ...] = TROUBLE) -> list[CauseGroup]:
     """The worst outcome first, and within it the cause that most tests share."""
     groups: dict[tuple[object, ...], CauseGroup] = {}
@@ -90,7 +94,7 @@ def by_cause(targets: list[Target], outcomes: tuple[Outcome, ...] = TROUBLE) -> 
         for result in target.results:
             if result.outcome in outcomes:
                 cause = cause_of(result)
-                shape = _NUMBER.sub(lambda found: found["code"] or "#", cause.line[:500])
+                shape = without_numbers(cause.line[:500])
                 key = (result.outcome, cause.kind, cause.operator, shape, result.known_issue)
                 group = groups.setdefault(key, CauseGroup(result.outcome, cause))
                 group.tests.append((target.name, result))
@@ -122,11 +126,14 @@ def environment(target: Target) -> dict[str, str]:
     """What was tested, and on what. Where shards differ, every value is given."""
     values: dict[str, set[str]] = {}
     for run in target.runs:
-        info = run.info
-        cards = Counter(device.name for device in info.devices)
-        devices = " + ".join(f"{number} x {name}" for name, number in sorted(cards.items()))
-        facts = stack_of(info) | {"python": info.python} | info.driver | {"devices": devices}
-        for name, value in facts.items():
+        for name, value in machine_facts(run.info).items():
             if value:
                 values.setdefault(name, set()).add(value)
     return {name: ", ".join(sorted(found)) for name, found in values.items()}
+
+
+def machine_facts(info: RunInfo, node: Node | None = None) -> dict[str, str]:
+    machine = node or info
+    cards = Counter(device.name for device in machine.devices)
+    devices = " + ".join(f"{number} x {name}" for name, number in sorted(cards.items()))
+    return stack_of(info, node) | {"python": machine.python} | machine.driver | {"devices": devices}

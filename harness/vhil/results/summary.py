@@ -1,13 +1,12 @@
 """`summary.md`: short enough for a pull-request comment."""
 
-import html
-import re
 from collections.abc import Iterator, Sequence
 
 from vhil.errors import ExitCode
 from vhil.results import digest
+from vhil.results.markdown import code, table, words
 from vhil.results.records import Outcome
-from vhil.results.text import clip, count, one_line, printable
+from vhil.results.text import clip, count
 from vhil.results.verdict import Verdict
 
 # A GitHub comment holds 65,536 characters.
@@ -16,8 +15,6 @@ _MOST_CAUSES = 10
 _MOST_TESTS = 3
 _MOST_ITEMS = 20
 _MARKS = {ExitCode.OK: "✅", ExitCode.REGRESSION: "❌"}
-# No Markdown reader makes markup, a link or a mention out of such a word.
-_PLAIN_WORD = re.compile(r"\(?(?!www\.)[^\W_]+(?:[-.,'_/][^\W_]+)*\)?[.,:;]?", re.IGNORECASE)
 
 
 def summary_markdown(verdict: Verdict, changes: Sequence[str]) -> str:
@@ -48,14 +45,13 @@ def _grid(verdict: Verdict) -> str:
     grid = digest.grid(verdict.targets)
     if not grid:
         return ""
-    rows = [["Suite", *(_words(target.name) for target in verdict.targets)]]
-    rows.append(["---"] * len(rows[0]))
+    rows = [["Suite", *(words(target.name) for target in verdict.targets)]]
     for suite, cells in grid.items():
-        rows.append([_words(suite)])
+        rows.append([words(suite)])
         for cell in cells.values():
             tally = digest.tally(cell) or "none"
             rows[-1].append(f"**{tally}**" if any(cell[o] for o in digest.TROUBLE) else tally)
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return table(rows)
 
 
 def _failures(verdict: Verdict) -> Iterator[str]:
@@ -65,15 +61,15 @@ def _failures(verdict: Verdict) -> Iterator[str]:
     for group in groups[:_MOST_CAUSES]:
         lines = [
             f"**{len(group.tests):,} {group.outcome.value}:** "
-            f"{_code(digest.cause_line(group.cause))} ({_words(digest.cause_facts(group.cause))})"
+            f"{code(digest.cause_line(group.cause))} ({words(digest.cause_facts(group.cause))})"
         ]
         if group.cause.advice:
-            lines.append(f"\nAdvice: {_words(group.cause.advice)}")
+            lines.append(f"\nAdvice: {words(group.cause.advice)}")
         lines.append("")
         for target, result in group.tests[:_MOST_TESTS]:
-            lines.append(f"- {_code(clip(result.nodeid, 500))} on {_words(target)}")
+            lines.append(f"- {code(clip(result.nodeid, 500))} on {words(target)}")
             if result.rerun and result.outcome is not Outcome.NOT_RUN:
-                lines.append(f"  - Rerun: {_code(result.rerun)}")
+                lines.append(f"  - Rerun: {code(result.rerun)}")
         if len(group.tests) > _MOST_TESTS:
             lines.append(f"- and {len(group.tests) - _MOST_TESTS:,} more")
         yield "\n".join(lines)
@@ -92,27 +88,7 @@ def _section(title: str, items: Sequence[str]) -> str:
 
 
 def _bullets(items: Sequence[str]) -> str:
-    lines = [f"- {_words(clip(item, 1000))}" for item in items[:_MOST_ITEMS]]
+    lines = [f"- {words(clip(item, 1000))}" for item in items[:_MOST_ITEMS]]
     if len(items) > _MOST_ITEMS:
         lines.append(f"- and {len(items) - _MOST_ITEMS:,} more")
     return "\n".join(lines)
-
-
-def _words(text: str) -> str:
-    return " ".join(map(_word, printable(text).split()))
-
-
-def _word(word: str) -> str:
-    if _PLAIN_WORD.fullmatch(word):
-        return word
-    bare = word.rstrip(",;") or word
-    return _code(bare) + word[len(bare) :]
-
-
-def _code(text: str) -> str:
-    text = one_line(text)
-    if text and not re.search(r"[`<|]|\]\(", text):
-        return f"`{text}`"
-    # What could end a code span or a table's cell is spelled as entities, with all other markup.
-    spelled = re.sub(r"[\\`*_\[\]|~$@:!]", lambda found: f"&#{ord(found[0])};", html.escape(text))
-    return f"<code>{spelled}</code>"
