@@ -104,7 +104,7 @@ def lease_folder(shared: bool) -> Check:
             name,
             "fail",
             f"cannot write in {folder}: {error.strerror}",
-            "Make it a folder that all users can write in (mode 1777), or set VHIL_LEASE_DIR.",
+            "Make it a folder that all users can write in (mode 0777), or set VHIL_LEASE_DIR.",
         )
     if shared and _in_container() and _is_private(folder):
         return Check(
