@@ -20,6 +20,7 @@ class Watch(HealthWatch):
 
 class Plugin(DevicePlugin):
     worker = "standin_device:Worker"
+    ray_resource = "NPU"
     blocking_environment = MappingProxyType({"STANDIN_BLOCKING": "1"})
 
     def present(self):
@@ -48,6 +49,10 @@ class Plugin(DevicePlugin):
 
     def watch(self, devices):
         return Watch(self, devices)
+
+
+class OtherVendor(Plugin):
+    ray_resource = "GPU"
 
 
 class Worker(DeviceWorker):

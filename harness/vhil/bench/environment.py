@@ -23,16 +23,17 @@ _NO_GRAPH_CACHES = {
 _QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # Inherited from a surrounding job, these would join a child to it.
 _NOT_INHERITED = {
-    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "RAY_ADDRESS"),
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"),
     *("VLLM_PORT", "VLLM_API_KEY", "VERL_RAY_JOB_ID", "VERL_REPLICA_RANK"),
 }
+_NOT_INHERITED_PREFIXES = ("PYTEST_", "RAY_")
 
 
 def base_environment(target: Target) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name not in _NOT_INHERITED and not name.startswith("PYTEST_")
+        if name not in _NOT_INHERITED and not name.startswith(_NOT_INHERITED_PREFIXES)
     }
     # The profile's folders come first, as they do when the run's packages are listed.
     search_path = [source.get("PYTHONPATH") for source in (target.profile.environment, inherited)]

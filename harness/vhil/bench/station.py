@@ -92,7 +92,8 @@ class Station:
         return over
 
     def _healthy_devices(self) -> list[Device]:
-        devices = self._target.plugin.devices()
+        granted = self._target.granted
+        devices = [d for d in self._target.plugin.devices() if granted is None or d.uid in granted]
         return [device for device in devices if device.usable and not self.is_set_aside(device.uid)]
 
     def _shun(self, uid: str, reason: str) -> None:

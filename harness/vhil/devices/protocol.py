@@ -103,6 +103,9 @@ class DevicePlugin(ABC):
     blocking_environment: Mapping[str, str] = {}
     """Makes launches synchronous, so that an error names its own operator."""
     blocking_needs_eager: bool = False
+    ray_resource: str | None = None
+    """What Ray calls one of these devices. `vhil run --ray` needs it. Where Ray gives a task ids
+    of this resource, each is a device's `index` or the start of its `uid`."""
 
     @abstractmethod
     def present(self) -> bool:

@@ -5,11 +5,10 @@ from functools import cached_property
 import pytest
 
 from vhil.plugin.state import Run
+from vhil.results.console import progress_line
 from vhil.results.folder import read_target
 from vhil.results.records import Result
 from vhil.results.text import one_line
-
-_LONGEST_REASON = 200
 
 
 class Progress:
@@ -32,10 +31,7 @@ class Progress:
 
     def show(self, result: Result) -> None:
         self._done += 1
-        count = f"{self._done:>{len(str(self._total))}}/{self._total}"
-        state = f"[{count}] {result.outcome.value:<7} {result.seconds:6.1f}s"
-        why = f": {result.cause.line}" if result.cause else ""
-        print(state, one_line(result.nodeid + why[:_LONGEST_REASON]), flush=True)
+        print(progress_line(result, self._done, self._total), flush=True)
 
     @cached_property
     def _total(self) -> int:

@@ -24,7 +24,8 @@ class Run:
         self.is_worker = hasattr(config, "workerinput")
         self.collect_only = bool(config.getoption("collectonly"))
         self.settings = _settings(config)
-        self.target = resolve_target(self.settings.target)
+        settings = self.settings
+        self.target = resolve_target(settings.target, settings.profile, settings.granted)
         self.folder = self.settings.report_dir / self.target.name
 
     @cached_property

@@ -1,7 +1,9 @@
 """Turns a target's name, or the lack of one, into a profile and its device plugin."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from vhil.devices.protocol import DevicePlugin
 from vhil.devices.registry import load_plugin, plugin_names
@@ -22,6 +24,8 @@ class Target:
     plugin: DevicePlugin
     note: str = ""
     """How it was chosen, if the user named none."""
+    granted: Collection[str] | None = None
+    """The uids of the only devices that may be leased, where a scheduler has chosen them."""
 
     @property
     def dtype(self) -> str:
@@ -33,7 +37,12 @@ class Target:
         return frozenset(offered - set(self.profile.without))
 
 
-def resolve_target(name: str | None) -> Target:
+def resolve_target(
+    name: str | None, profile: Profile | None = None, granted: Collection[str] | None = None
+) -> Target:
+    """A `profile` is one that another machine has read already."""
+    if name and profile:
+        return Target(Path(name).stem, name, profile, load_plugin(profile.device), granted=granted)
     note = ""
     if name is None:
         name, note = _choose()

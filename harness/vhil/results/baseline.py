@@ -171,7 +171,7 @@ def _trends(target: Target, history: History) -> Iterator[Trend]:
         passes = [(i, r) for i, r in history.get(result.nodeid, []) if r.outcome is Outcome.PASSED]
         for name, now in result.measurements.items():
             measured = [
-                (info, then.value)
+                (_hardware(info, earlier), then.value)
                 for info, earlier in passes
                 if (then := earlier.measurements.get(name))
                 and then.value is not None
@@ -181,16 +181,17 @@ def _trends(target: Target, history: History) -> Iterator[Trend]:
                 continue
             timing = now.kind in _TIMINGS
             if timing:
-                here = _hardware(ran_on.get(result.nodeid, target.runs[-1].info))
-                measured = [(info, value) for info, value in measured if _hardware(info) == here]
+                here = _hardware(ran_on.get(result.nodeid, target.runs[-1].info), result)
+                measured = [(where, value) for where, value in measured if where == here]
             past = [value for _, value in measured]
             enough = len(past) >= (FEWEST_TIMINGS if timing else 1)
             usual = _usual_range(past, _SLACK[now.kind]) if enough else None
             yield Trend(result.nodeid, name, now, past, usual)
 
 
-def _hardware(info: RunInfo) -> list[str]:
-    return sorted(device.name for device in info.devices) or [info.host]
+def _hardware(info: RunInfo, result: Result) -> list[str]:
+    machine = next((node for node in info.nodes if node.name == result.node), info)
+    return sorted(device.name for device in machine.devices) or [machine.host]
 
 
 def _usual_range(past: list[float], slack: float) -> tuple[float, float]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vhil.results.folder import RESULTS, TargetRun
 from vhil.results.merge import Target
-from vhil.results.records import Outcome, RunInfo
+from vhil.results.records import Node, Outcome, RunInfo
 from vhil.results.text import count, some
 from vhil.selection.shards import plan_hash
 
@@ -13,7 +13,7 @@ def gaps(target: Target, gate: bool) -> Iterator[str]:
     yield from _unfinished(target)
     if gate:
         yield from _lost_shards(target)
-        yield from _mixed_stacks(target)
+    yield from _mixed_stacks(target)
     # A stopped run has given its own reason, and what it did not reach is no regression.
     if not any(map(_stopped, target.runs)):
         yield from _nothing_ran(target, gate)
@@ -34,10 +34,10 @@ def unselected_suites(target: Target) -> list[str]:
     return sorted(wanted - selected)
 
 
-def stack_of(info: RunInfo) -> dict[str, str]:
+def stack_of(info: RunInfo, node: Node | None = None) -> dict[str, str]:
     stack = {
         name: f"{package.version} ({package.commit})" if package.commit else package.version
-        for name, package in info.packages.items()
+        for name, package in (node or info).packages.items()
     }
     return stack | ({"dtype": info.dtype} if info.dtype else {})
 
@@ -99,14 +99,15 @@ def _mixed_stacks(target: Target) -> Iterator[str]:
         for run in target.runs + target.replaced
         if any(result.outcome is not Outcome.NOT_RUN for result in run.results)
     ]
-    stacks = [stack_of(run.info) for run in tested]
+    stacks = [stack_of(run.info, node) for run in tested for node in (None, *run.info.nodes)]
     differences = []
     for name in sorted({name for stack in stacks for name in stack}):
         versions = dict.fromkeys(stack.get(name, "absent") for stack in stacks)
         if len(versions) > 1:
             differences.append(f"{name} {' and '.join(versions)}")
     if differences:
-        yield f"its shards tested different stacks: {'; '.join(differences)}"
+        who = "shards" if len(tested) > 1 else "nodes"
+        yield f"its {who} tested different stacks: {'; '.join(differences)}"
 
 
 def _nothing_ran(target: Target, gate: bool) -> Iterator[str]:

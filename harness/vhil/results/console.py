@@ -1,15 +1,23 @@
-"""The text that closes a run or a gate in the terminal."""
+"""What a run or a gate shows in the terminal: a line a test, and the closing text."""
 
 from collections.abc import Iterator, Sequence
 
 from vhil.results import digest
 from vhil.results.folder import TargetRun
+from vhil.results.records import Result
 from vhil.results.text import clip, count, one_line, printable
 from vhil.results.verdict import Verdict
 
+_LONGEST_REASON = 200
 _MOST_CAUSES = 10
 _MOST_TESTS = 5
 _MOST_ITEMS = 20
+
+
+def progress_line(result: Result, done: int, total: int, where: str = "") -> str:
+    state = f"[{done:>{len(str(total))}}/{total}] {result.outcome.value:<7} {result.seconds:6.1f}s"
+    why = f": {result.cause.line}" if result.cause else ""
+    return f"{state} {one_line(where + result.nodeid + why[:_LONGEST_REASON])}"
 
 
 def closing_text(runs: Sequence[TargetRun], verdict: Verdict, changes: Sequence[str] = ()) -> str:
@@ -28,7 +36,7 @@ def closing_text(runs: Sequence[TargetRun], verdict: Verdict, changes: Sequence[
 
 def _table(verdict: Verdict) -> Iterator[str]:
     grid = digest.grid(verdict.targets)
-    if not grid:
+    if not digest.totals(verdict.targets):
         return
     rows = [["suite", *(one_line(target.name) for target in verdict.targets)]]
     rows += [

@@ -22,8 +22,8 @@ class Cause(BaseModel):
     """Why a test did not pass. For a skip, `line` is the reason."""
 
     kind: str
-    """One of triage's kinds, or `mismatch`, `assertion`, `hang`, `crash`, `cannot-attach`,
-    `machine` or `skip`."""
+    """One of triage's kinds, or `mismatch`, `assertion`, `hang`, `crash`, `leak`,
+    `cannot-attach`, `bad-setup`, `machine`, `lost-node` or `skip`."""
     line: str
     blame: Literal["stack", "machine", "setup", "undetermined"] = "undetermined"
     rank: int | None = None
@@ -60,6 +60,8 @@ class Attempt(BaseModel):
     logs: list[str] = []
     """Files, relative to the target's folder, the most telling first."""
     devices: list[str] = []
+    node: str = ""
+    """In a run on a Ray cluster, the name of one of `RunInfo.nodes`."""
 
 
 class Result(Attempt):
@@ -100,6 +102,19 @@ class DeviceRecord(BaseModel):
     name: str
     health: str
     memory_total_mb: int | None = None
+    index: int | None = None
+
+
+class Node(BaseModel):
+    """One machine of a Ray cluster, described as `RunInfo` describes a single machine."""
+
+    name: str
+    host: str = ""
+    python: str = ""
+    packages: dict[str, Package] = {}
+    devices: list[DeviceRecord] = []
+    driver: dict[str, str] = {}
+    capabilities: list[str] = []
 
 
 class Problem(BaseModel):
@@ -137,6 +152,8 @@ class RunInfo(BaseModel):
     driver: dict[str, str] = {}
     """Whichever of `driver`, `firmware` and `toolkit` apply."""
     capabilities: list[str] = []
+    nodes: list[Node] = []
+    """In a run on a Ray cluster, those that could take tests. The fields above sum them up."""
     adaptations: dict[str, str] = {}
     warnings: list[str] = []
     measurement_limits: dict[str, float] = {}

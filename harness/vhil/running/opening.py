@@ -46,10 +46,7 @@ def inspect_machine(target: Target, info: RunInfo) -> None:
     except VhilError as error:
         info.problems.append(Problem(message=redact(str(error)), exit_code=error.exit_code))
         return
-    info.devices = [
-        DeviceRecord(uid=d.uid, name=d.name, health=d.health, memory_total_mb=d.memory_total_mb)
-        for d in devices
-    ]
+    info.devices = [DeviceRecord.model_validate(device, from_attributes=True) for device in devices]
     for check in checks:
         finding = redact(f"{check.name}: {check.detail} {check.advice}".strip())
         if check.status == "fail":

@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from vhil.profiles.schema import Profile
+
 Tier = Literal["premerge", "nightly"]
 
 
@@ -28,3 +30,7 @@ class Settings(BaseModel):
     """In place of the profile's."""
     hooks: list[str] = []
     """Start-up hooks for every child, beside the device plugin's. `vhil prove` injects here."""
+    profile: Profile | None = None
+    """In place of the file that `target` names, which a node of a cluster does not have."""
+    granted: list[str] | None = None
+    """The uids of the only devices that may be leased: those that Ray gave."""

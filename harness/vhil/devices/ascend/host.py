@@ -21,6 +21,7 @@ _PORT_BLOCKS = 64
 
 class AscendPlugin(DevicePlugin):
     worker = "vhil.devices.ascend.worker:AscendWorker"
+    ray_resource = "NPU"
     blocking_environment: Mapping[str, str] = {"ASCEND_LAUNCH_BLOCKING": "1"}
     blocking_needs_eager = True
 

@@ -18,6 +18,7 @@ _FEWEST, _MOST = 2, 8
 class CpuPlugin(DevicePlugin):
     worker = "vhil.devices.cpu.worker:CpuWorker"
     accelerator = False
+    ray_resource = "CPU"
     adaptations = vllm_adaptations.ADAPTATIONS | verl_adaptations.ADAPTATIONS
     # With one OpenMP thread there is no thread pool for a fork to break.
     warm_environment = MappingProxyType({"VLLM_WORKER_MULTIPROC_METHOD": "fork"})

@@ -18,6 +18,7 @@ DEVICE_NODES = Path("/dev")
 
 class CudaPlugin(DevicePlugin):
     worker = "vhil.devices.cuda.worker:CudaWorker"
+    ray_resource = "GPU"
     blocking_environment: Mapping[str, str] = {"CUDA_LAUNCH_BLOCKING": "1"}
     # A graph's replay is a single launch, so blocking would not name the kernel inside it.
     blocking_needs_eager = True
