@@ -17,6 +17,7 @@ COMMANDS = {
     "triage": "name the first cause in a vLLM, verl, Ray or Ascend log",
     "contract": "check verl's calls into vLLM, running neither",
     "gate": "merge run folders and give one verdict",
+    "bisect": "find the commit or release that broke a test, or fixed it",
 }
 
 

@@ -1,0 +1,1 @@
+"""Finds the commit or release at which a test began, or ceased, to fail."""
