@@ -19,6 +19,14 @@ CASES = {
             vllm.engine.absent  # !engine.absent
             importlib.import_module("vllm.away")  # !vllm.away
     """,
+    "references": """
+        HOME = "vllm.engine"
+        find("vllm.engine:Engine.sleep"), find("vllm:Params"), find(f"{unknown}:Gone")
+        find("vllm.engine:Engine.drain")  # !Engine.drain
+        find(f"{HOME}:Old")  # !engine.Old
+        find("vllm.moved:Engine", f"{HOME}:Engine")  # !vllm.moved; another candidate
+        BOTH = ("vllm.moved:Engine", "vllm.away:Engine")  # !vllm.moved !vllm.away
+    """,
     "engine_objects": """
         from vllm.engine import Engine, current
         class Server:

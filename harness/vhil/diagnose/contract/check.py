@@ -6,7 +6,15 @@ from contextlib import contextmanager
 
 from vhil.diagnose.contract.findings import Finding, Kind, Mismatch, Report
 from vhil.diagnose.contract.guards import Guards
-from vhil.diagnose.contract.rules import attributes, calls, imports, overrides, patches, workers
+from vhil.diagnose.contract.rules import (
+    attributes,
+    calls,
+    imports,
+    overrides,
+    patches,
+    references,
+    workers,
+)
 from vhil.diagnose.contract.source import Package, Release
 from vhil.diagnose.contract.survey import Survey
 from vhil.diagnose.contract.ty import type_server
@@ -29,6 +37,7 @@ def check(consumer: Release, provider: Release) -> Report:
 def _apply_rules(survey: Survey) -> None:
     for module in survey.modules:
         imports.check(survey, module)
+        references.check(survey, module)
         workers.prepare(survey, module)
         patches.prepare(survey, module)
     if not survey.uses[Kind.IMPORT]:

@@ -45,7 +45,7 @@ class Survey:
             for module in self.consumer.modules.values()
             if self.imports_provider(module)
             or word in module.name
-            or re.search(rf"[\"']{word}\.", module.text)
+            or re.search(rf"[\"']{word}[.:]", module.text)
         }
         importers = {module.name for module in named if self.imports_provider(module)}
         return [

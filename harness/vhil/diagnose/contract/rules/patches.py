@@ -40,7 +40,7 @@ def check(survey: Survey, module: Module) -> None:
         imported = last_name(module.parent(node)) in _IMPORTERS
         kind = Kind.IMPORT if imported else Kind.PATCH
         survey.uses[kind] += 1
-        if missing := _walk(survey, path)[1]:
+        if missing := follow_path(survey, path)[1]:
             survey.report(kind, module, node, missing, f'does not exist, but "{path}" needs it')
     for patch in _patches(survey, module):
         survey.uses[Kind.PATCH] += 1
@@ -120,7 +120,7 @@ def _patches(survey: Survey, module: Module) -> Iterator[Patch]:
             yield Patch(node, found[0], name, replacement)
     for node, path in _dotted_paths(survey, module):
         parent, _, name = path.rpartition(".")
-        owners, missing = _walk(survey, parent)[0], _walk(survey, path)[1]
+        owners, missing = follow_path(survey, parent)[0], follow_path(survey, path)[1]
         # As in `patch(path, replacement)`, or a table of such pairs.
         holder = module.parent(node)
         match getattr(holder, "args", None) or getattr(holder, "elts", None):
@@ -174,7 +174,7 @@ def _dotted_paths(survey: Survey, module: Module) -> Iterator[tuple[ast.expr, st
             yield node, path
 
 
-def _walk(survey: Survey, path: str) -> tuple[list[Symbol], str | None]:
+def follow_path(survey: Survey, path: str) -> tuple[list[Symbol], str | None]:
     """What a dotted path leads to, or else the first part of it that is missing."""
     parts = path.split(".")
     found = [module_symbol(survey.provider.modules[parts[0]])]

@@ -18,12 +18,12 @@ from vhil.diagnose.contract.source import (
 from vhil.diagnose.contract.survey import Survey
 
 _RPC = "collective_rpc"
-_WORKER = "vllm.v1.worker.gpu_worker.Worker"
-_WORKER_BASE = "vllm.v1.worker.worker_base.WorkerBase"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_WORKER_BASE = "vllm.v1.worker.worker_base:WorkerBase"
 # It answers some calls itself, and passes the rest to the worker.
 _WRAPPER = (
-    "vllm.v1.worker.worker_base.WorkerWrapperBase",
-    "vllm.worker.worker_base.WorkerWrapperBase",
+    "vllm.v1.worker.worker_base:WorkerWrapperBase",
+    "vllm.worker.worker_base:WorkerWrapperBase",
 )
 
 
@@ -48,7 +48,7 @@ def check(survey: Survey, module: Module) -> None:
 
 
 def _find(survey: Survey, *paths: str) -> Symbol | None:
-    for home, _, name in (path.rpartition(".") for path in paths):
+    for home, _, name in (path.rpartition(":") for path in paths):
         module = survey.provider.modules.get(home)
         found = survey.names.member(module, name) if module else None
         if found and found[0].is_class:
