@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from vhil.stack.attach import hook, member, missing
 from vhil.stack.observer import model_of
+from vhil.stack.routers import moe_entries
 
 # What torch.compile relies on: the declared mutations and aliases, and the fake kernel's shapes.
 _CHECKS = ("test_schema", "test_faketensor")
@@ -46,12 +47,12 @@ class _CheckingMoeOperators(TorchDispatchMode):
 def check_moe_operators(worker: Any) -> dict[str, str]:
     """Each operator that was checked, and what is wrong with it, if anything."""
     checking = _CheckingMoeOperators()
-    for module in model_of(worker).modules():
+    for owner, name in moe_entries(model_of(worker)):
         # A CPU calls the function behind the operator directly, which would leave it unchecked.
-        entry = getattr(module, "_forward_entry", None)
+        entry = getattr(owner, name)
         if inspect.isfunction(entry):
             operator = member(torch.ops.vllm, entry.__name__.lstrip("_"))
-            module._forward_entry = _checked_first(checking, operator.default, entry)
+            setattr(owner, name, _checked_first(checking, operator.default, entry))
     with checking:
         worker.execute_dummy_batch()
     if not any("moe_forward" in name for name in checking.findings):

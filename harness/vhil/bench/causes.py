@@ -16,6 +16,7 @@ from vhil.results.records import Cause
 _NO_SPACE_BYTES = 16 << 20
 _LONGEST_LINE = 1000
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
+_CANNOT_ATTACH = re.compile(rf"\b{CannotAttach.__name__}: (.+)")
 # Errors of a device or the host, which native code often answers by aborting or by waiting.
 _BEHIND_A_CRASH = {
     *("device-memory-fault", "operator-failure", "device-oom", "host-oom"),
@@ -44,6 +45,9 @@ def cause_of(error: BaseException, triage: Triage) -> Cause:
     if not isinstance(error, ChildFailure):
         return Cause(kind="python-error", line=summarise(error).partition("\n")[0][:_LONGEST_LINE])
     logged = (triage.message or triage.line or "")[:_LONGEST_LINE]
+    if refusal := _CANNOT_ATTACH.search(logged):
+        # Raised in one of the stack's own processes, it comes back only through the log.
+        return Cause(kind="cannot-attach", line=refusal[1], blame="setup")
     if _log_explains(error, triage):
         return Cause(
             kind=triage.kind,

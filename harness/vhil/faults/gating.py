@@ -8,9 +8,10 @@ from typing import Any
 from unittest import mock
 
 from vhil.devices.registry import load_plugin, plugin_names
-from vhil.faults.registry import fault, replacing, witness
+from vhil.faults.registry import fault, replacing, witness, wrapped
+from vhil.process.hooks import after_import
 
-_ROUTER = "vllm.model_executor.layers.fused_moe.router.fused_moe_router:FusedMoERouter"
+_ROUTERS = "vllm.model_executor.layers.fused_moe.router"
 _ALONE = "moe_gating/test_router.py::test_router_follows_the_definition"
 _FAMILY = "moe_gating/test_whole_models.py::test_family_matches_the_reference"
 _GROUPED = f"{_ALONE}[grouped-sigmoid-256-bfloat16]"
@@ -28,7 +29,6 @@ def _tamper_with_routers(tamper: Tamper) -> None:
         given = bound.arguments
         return tamper(SimpleNamespace(**given), lambda **changes: original(**given | changes))
 
-    @replacing(f"{_ROUTER}.select_experts")
     def in_router(
         original: Any,
         router: Any,
@@ -42,6 +42,12 @@ def _tamper_with_routers(tamper: Tamper) -> None:
                 return original(router, hidden_states, router_logits, *args, **kwargs)
 
         return tamper(SimpleNamespace(**vars(router), router_logits=router_logits), route)
+
+    @after_import(f"{_ROUTERS}.base_router")
+    def patch(module: Any) -> None:
+        # Older releases define the method in this class, and later ones in its base.
+        owner = next(c for c in module.BaseRouter.__mro__ if "select_experts" in vars(c))
+        owner.select_experts = wrapped(owner.select_experts, in_router)
 
     for name in plugin_names():
         for function in pkgutil.resolve_name(load_plugin(name).worker).router_functions:

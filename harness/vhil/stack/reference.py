@@ -47,4 +47,8 @@ def _load(model: str, dtype: str) -> Any:
     # The grouped matrix product has no float64 kernel.
     if hasattr(loaded, "set_experts_implementation"):
         loaded.set_experts_implementation("eager")
+    for layer in loaded.modules():
+        # transformers 4 sums these experts in their weights' dtype, which its gate makes float32.
+        if dtype == "float64" and hasattr(layer, "moe") and hasattr(layer, "gate"):
+            layer.gate.register_forward_hook(lambda _, __, out: (out[0], out[1].double()))
     return loaded.eval()

@@ -5,8 +5,11 @@ from typing import Any
 
 import psutil
 import torch
-from verl.plugin.platform.platform_base import PlatformBase
-from verl.plugin.platform.platform_manager import PlatformRegistry
+
+from vhil.stack.attach import hook
+
+PlatformBase: Any = hook("verl.plugin.platform.platform_base:PlatformBase")
+PlatformRegistry: Any = hook("verl.plugin.platform.platform_manager:PlatformRegistry")
 
 
 class _HostModule:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from vhil.process.hooks import after_import
-from vhil.stack.attach import member
+from vhil.stack.attach import hook, member
 
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 ADAPTATIONS = {
@@ -20,6 +20,12 @@ ADAPTATIONS = {
     f"{__name__}:honour_instruction_set": (
         "vLLM picks its kernels by what the processor has, even under ATEN_CPU_CAPABILITY=avx2"
     ),
+    f"{__name__}:honour_cache_size": (
+        "older CPU builds of vLLM take half the host's memory, whatever kv_cache_memory_bytes says"
+    ),
+    f"{__name__}:waive_preloading": (
+        "older CPU builds of vLLM refuse to start without tcmalloc and Intel OpenMP in LD_PRELOAD"
+    ),
 }
 
 
@@ -34,9 +40,24 @@ def keep_weights_unpacked() -> None:
         packing_check = member(member(module, "CPUFusedMOE"), "check_grouped_gemm")
 
         def check_grouped_gemm(self: Any, layer: Any) -> Any:
-            return (False, "none") if _verl_will_reload() else packing_check(self, layer)
+            packs, instruction_set = packing_check(self, layer)
+            if not (packs and _verl_will_reload()):
+                return packs, instruction_set
+            _lend_config_to_activations(module)
+            return False, "none"
 
         module.CPUFusedMOE.check_grouped_gemm = check_grouped_gemm
+
+
+def _lend_config_to_activations(module: Any) -> None:
+    """In some releases the unpacked kernel cannot run for want of vLLM's config. That is vLLM's
+    fault where vLLM chose that kernel, and must not be laid on it where vhil did."""
+    in_config = hook("vllm.config:set_current_vllm_config")
+    config = hook("vllm.config:get_current_vllm_config")()
+    activations = getattr(module, "_CPU_MOE_ACT_FN", {})
+    for name, activation in activations.items():
+        if activation.__name__ == "<lambda>" and not hasattr(activation, "__wrapped__"):
+            activations[name] = in_config(config)(activation)
 
 
 def _verl_will_reload() -> bool:
@@ -47,9 +68,10 @@ def _verl_will_reload() -> bool:
 def add_uneven_collectives() -> None:
     @after_import("vllm.distributed.device_communicators.cpu_communicator")
     def patch(module: Any) -> None:
+        communicator = member(module, "CpuCommunicator")
         for collective in (all_gatherv, reduce_scatterv):
-            if collective.__name__ not in vars(module.CpuCommunicator):
-                setattr(module.CpuCommunicator, collective.__name__, collective)
+            if collective.__name__ not in vars(communicator):
+                setattr(communicator, collective.__name__, collective)
 
 
 def all_gatherv(self: Any, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
@@ -69,7 +91,7 @@ def reduce_scatterv(self: Any, input_: Any, dim: int = -1, sizes: list[int] | No
 def honour_start_method() -> None:
     @after_import("vllm.platforms.cpu")
     def patch(module: Any) -> None:
-        update_config = module.CpuPlatform.check_and_update_config.__func__
+        update_config = member(member(module, "CpuPlatform"), "check_and_update_config").__func__
 
         def check_and_update_config(cls: Any, vllm_config: Any) -> None:
             asked = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD")
@@ -78,6 +100,43 @@ def honour_start_method() -> None:
                 os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = asked
 
         module.CpuPlatform.check_and_update_config = classmethod(check_and_update_config)
+
+
+def honour_cache_size() -> None:
+    @after_import("vllm.v1.worker.cpu_worker")
+    def patch(module: Any) -> None:
+        determine = member(member(module, "CPUWorker"), "determine_available_memory")
+
+        def determine_available_memory(self: Any) -> Any:
+            cache = self.cache_config
+            if getattr(cache, "cpu_kvcache_space_bytes", None) and cache.kv_cache_memory_bytes:
+                cache.cpu_kvcache_space_bytes = cache.kv_cache_memory_bytes
+            return determine(self)
+
+        module.CPUWorker.determine_available_memory = determine_available_memory
+
+
+def waive_preloading() -> None:
+    """The libraries are for speed alone, and later releases only warn."""
+
+    @after_import("vllm.v1.worker.cpu_worker")
+    def patch(module: Any) -> None:
+        initialize = member(member(module, "CPUWorker"), "init_device")
+
+        def init_device(self: Any) -> Any:
+            try:
+                return initialize(self)
+            except RuntimeError as refusal:
+                if "is not found in LD_PRELOAD" not in str(refusal):
+                    raise
+            preloaded = os.environ.get("LD_PRELOAD", "")
+            os.environ["LD_PRELOAD"] = f"{preloaded} libtcmalloc libiomp"
+            try:
+                return initialize(self)
+            finally:
+                os.environ["LD_PRELOAD"] = preloaded
+
+        module.CPUWorker.init_device = init_device
 
 
 def honour_instruction_set() -> None:

@@ -10,14 +10,18 @@ import psutil
 from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
 from vhil.devices.protocol import Device
 from vhil.devices.worker import DeviceWorker, Router, Routing, Unsupported
+from vhil.stack.attach import hook, import_if_present
 
-_SELECT_EXPERTS = "vllm.model_executor.layers.fused_moe.cpu_fused_moe:select_experts"
+_OWN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
+_OWN_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_moe"
+_OWN_ROUTER = "vllm.model_executor.layers.fused_moe.router.cpu_router"
+_SELECT_EXPERTS = (f"{_OWN_MOE}:select_experts", f"{_OWN_EXPERTS}:select_experts")
 
 
 class CpuWorker(DeviceWorker):
     device_type = "cpu"
     collective_backend = "gloo"
-    router_functions = (_SELECT_EXPERTS,)
+    router_functions = _SELECT_EXPERTS
 
     def confirm(self, leased: Sequence[Device]) -> None:
         """Every process sees the one host, so there is nothing to mistake."""
@@ -37,7 +41,7 @@ class CpuWorker(DeviceWorker):
         return list(TRAINING_OVERRIDES)
 
     def engine_router(self) -> Router:
-        return _select_experts
+        return super().engine_router() if import_if_present(_OWN_ROUTER) else _select_experts
 
     def vendor_routers(self) -> dict[str, Router]:
         return {"grouped_topk": _portable_grouped_topk}
@@ -47,20 +51,19 @@ def _portable_grouped_topk(routing: Routing, logits: Any, bias: Any) -> tuple[An
     """The plain-torch router that accelerators fall back on, which a CPU can run too."""
     import torch
 
-    from vhil.stack.routers import vllm_router
+    from vhil.stack.routers import as_on_an_accelerator, vllm_router
 
     if routing.groups < 2:
         raise Unsupported("it routes by groups")
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), as_on_an_accelerator():
         return vllm_router(routing, logits, bias)
 
 
 def _select_experts(routing: Routing, logits: Any, bias: Any) -> tuple[Any, Any]:
-    """The CPU's MoE layer passes over vLLM's router objects, and calls this function."""
-    from vhil.stack.attach import hook
+    """A CPU with no router object of its own passes over vLLM's, and calls this function."""
     from vhil.stack.routers import routing_arguments
 
-    select_experts = hook(_SELECT_EXPERTS)
+    select_experts = hook(*_SELECT_EXPERTS)
     weights, ids = select_experts(
         hidden_states=logits, router_logits=logits, **routing_arguments(routing, bias)
     )
