@@ -7,9 +7,9 @@ from vhil.checks.record import Record
 from vhil.stack.engine_spec import Activity, Startup
 
 
-def ran_as(mode, traced=1, graph_mode="NONE", **did):
+def ran_as(mode, traced=1, graph_mode="NONE", breakable=False, **did):
     record = Record()
-    assert_ran_as(mode, [Startup(1, traced, graph_mode, 0)], [Activity(**did)], record)
+    assert_ran_as(mode, [Startup(1, traced, graph_mode, 0, breakable)], [Activity(**did)], record)
     return record.facts[mode]
 
 
@@ -32,6 +32,17 @@ def test_evidence_is_recorded():
 def test_a_mode_without_proof_fails(mode, facts, complaint):
     with pytest.raises(AssertionError, match=complaint):
         ran_as(mode, **{"steps": 1, **facts})
+
+
+def test_breakable_graphs_need_replays_and_no_compiler():
+    facts = {"traced": 0, "graph_mode": "PIECEWISE", "steps": 3, "eager_layers": 2}
+
+    assert ran_as("piecewise", breakable=True, replays=4, **facts)["replays"] == [4]
+    with pytest.raises(AssertionError, match="no graph was replayed"):
+        ran_as("piecewise", breakable=True, **facts)
+    for mode, breakable in [("compile", True), ("piecewise", False)]:
+        with pytest.raises(AssertionError, match="nothing was compiled"):
+            ran_as(mode, breakable=breakable, **facts)
 
 
 def test_differing_tensors_are_named_with_their_rank():

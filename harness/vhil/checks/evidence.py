@@ -35,10 +35,11 @@ def _lack(mode: Mode, start: Startup, did: Activity) -> str | None:
         return f"it replayed {did.replays} graphs"
     if mode == "eager":
         return None if did.eager_layers else "the interpreter ran no layer"
-    if not start.graphs_traced:
-        return "nothing was compiled"
-    if did.eager_layers:
-        return f"the interpreter ran {did.eager_layers} layers"
+    if mode == "compile" or not start.breakable_graphs:
+        if not start.graphs_traced:
+            return "nothing was compiled"
+        if did.eager_layers:
+            return f"the interpreter ran {did.eager_layers} layers"
     if mode != "compile" and mode.upper() not in start.graph_mode:
         return f"vLLM lowered the graph mode to {start.graph_mode}"
     if mode != "compile" and not did.replays:

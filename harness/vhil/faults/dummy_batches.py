@@ -28,12 +28,14 @@ def before_each_dummy_batch(act: Callable[[Any], None]) -> None:
 def idle_rank_reads_stale_input() -> None:
     """An idle rank's dummy batch reads an input buffer that nobody refreshed (vllm#26897)."""
 
+    def spoil(model: Any, args: Any, kwargs: Any) -> None:
+        witness()
+        kwargs["input_ids"].fill_(2**30)
+
     def leave_stale(worker: Any) -> None:
         if worker.vllm_config.parallel_config.data_parallel_rank:
-            witness()
-            runner = worker.model_runner
-            buffer = getattr(runner, "input_buffers", runner).input_ids
-            getattr(buffer, "gpu", buffer).fill_(2**30)
+            # At the model's door, since vLLM's second model runner clears the buffer before that.
+            worker.get_model().register_forward_pre_hook(spoil, with_kwargs=True)
 
     before_each_dummy_batch(leave_stale)
 

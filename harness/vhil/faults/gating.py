@@ -45,9 +45,11 @@ def _tamper_with_routers(tamper: Tamper) -> None:
 
     @after_import(f"{_ROUTERS}.base_router")
     def patch(module: Any) -> None:
-        # Older releases define the method in this class, and later ones in its base.
-        owner = next(c for c in module.BaseRouter.__mro__ if "select_experts" in vars(c))
-        owner.select_experts = wrapped(owner.select_experts, in_router)
+        # vllm-ascend calls the inner method, where there is one.
+        name = (
+            "_select_experts" if hasattr(module.BaseRouter, "_select_experts") else "select_experts"
+        )
+        setattr(module.BaseRouter, name, wrapped(getattr(module.BaseRouter, name), in_router))
 
     for name in plugin_names():
         for function in pkgutil.resolve_name(load_plugin(name).worker).router_functions:

@@ -127,11 +127,12 @@ def half_awake_engine_runs() -> None:
     """Waking the weights alone lets the scheduler go on."""
 
     @replacing("vllm.v1.engine.core:EngineCore.wake_up")
-    def wake_up(original: Any, core: Any, tags: Any = None) -> None:
-        original(core, tags)
+    def wake_up(original: Any, core: Any, tags: Any = None) -> Any:
+        result = original(core, tags)
         if tags == ["weights"]:
             witness()
             core.resume_scheduler()
+        return result
 
 
 @fault("W7", f"{LIVE}test_verl_chooses_a_transport_that_works", r"differs from the reference")

@@ -76,3 +76,5 @@ class Startup:
     graph_mode: str
     """As vLLM settled it, which may be lower than was asked for."""
     capture_bytes: int
+    breakable_graphs: bool = False
+    """vLLM captures this model without compiling it, and interprets what no graph fits."""

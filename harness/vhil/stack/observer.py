@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vhil.stack.attach import member, missing
+from vhil.stack.attach import hook, member, missing
 from vhil.stack.context import current
 from vhil.stack.digests import digest
 from vhil.stack.engine_spec import Activity, Startup
@@ -24,6 +24,7 @@ class Observer:
         self.worker = worker
         self.activity = Activity()
         self.capture_bytes = 0
+        self._counting_replays = False
         if hasattr(worker, "compile_or_warm_up_model"):
             around(worker, "compile_or_warm_up_model", self._warm_up)
 
@@ -31,21 +32,30 @@ class Observer:
         """Called once the engine is up: compiled code then never sees the hooks on its layers."""
         around(self.worker, "execute_model", self._step)
         around(self.worker, "execute_dummy_batch", self._dummy_batch)
-        count_replays(self._count_replay)
+        self._start_counting_replays()
         layers = [m for m in model_of(self.worker).modules() if _is_decoder_layer(m)]
         if not layers:
             raise missing("decoder layer that vhil can recognise in this model")
         for layer in layers:
             layer.register_forward_pre_hook(self._count_eager_layer)
-        graph_mode = member(self.worker.vllm_config.compilation_config, "cudagraph_mode")
+        compilation = self.worker.vllm_config.compilation_config
+        graph_mode = member(compilation, "cudagraph_mode")
         return Startup(
             pid=os.getpid(),
             graphs_traced=torch._dynamo.utils.counters["stats"]["unique_graphs"],
             graph_mode=getattr(graph_mode, "name", "NONE"),
             capture_bytes=self.capture_bytes,
+            breakable_graphs=_uses_breakable_graphs(compilation),
         )
 
+    def _start_counting_replays(self) -> None:
+        if not self._counting_replays:
+            self._counting_replays = True
+            count_replays(self._count_replay)
+
     def _warm_up(self, warm_up: Callable[[], Any]) -> Any:
+        # Before the capture, since a breakable graph keeps each piece's bound `replay`.
+        self._start_counting_replays()
         if hasattr(self.worker.model_runner, "capture_model"):
             around(self.worker.model_runner, "capture_model", self._capture)
         return warm_up()
@@ -82,6 +92,12 @@ class Observer:
 
 def model_of(worker: Any) -> Any:
     return member(worker, "get_model")()
+
+
+def _uses_breakable_graphs(compilation: Any) -> bool:
+    settled = getattr(compilation, "use_breakable_cudagraph", None)
+    asked = getattr(hook("vllm:envs"), "VLLM_USE_BREAKABLE_CUDAGRAPH", False)
+    return bool(asked if settled is None else settled)
 
 
 def _is_decoder_layer(module: Any) -> bool:

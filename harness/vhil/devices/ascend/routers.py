@@ -14,15 +14,16 @@ from vhil.devices.ascend.ids import is_310
 from vhil.devices.worker import Router, Routing, Unsupported
 from vhil.stack.attach import hook
 
-_FACTORY = "vllm_ascend.ops.fused_moe.router.router_factory:create_ascend_fused_moe_router"
-_SELECTOR_310 = "vllm_ascend._310p.fused_moe.experts_selector:select_experts"
-_SELECTORS = (
+# The newest layout first.
+_ENTRIES = (
+    "vllm_ascend.ops.fused_moe.router.router_factory:create_ascend_fused_moe_router",
+    "vllm_ascend._310p.fused_moe.experts_selector:select_experts",
     "vllm_ascend.ops.fused_moe.experts_selector:select_experts",
     "vllm_ascend.ops.moe.experts_selector:select_experts",
     "vllm_ascend.ops.layers.experts_selector:select_experts",
     "vllm_ascend.ops.fused_moe:select_experts",
 )
-ROUTER_FUNCTIONS = (_SELECTOR_310, *_SELECTORS)
+ROUTER_FUNCTIONS = tuple(entry for entry in _ENTRIES if entry.endswith(":select_experts"))
 # vllm-ascend picks its kernel by the hidden size, so this is a real model's, DeepSeek-V3's.
 _HIDDEN_SIZE = 7168
 _MOST_EXPERTS = 2048
@@ -35,7 +36,7 @@ def engine_router(chip: str) -> Router:
     apply_patches(is_global_patch=False)
     hook("vllm_ascend.utils:enable_custom_op")()
 
-    entry = hook(_FACTORY, *([_SELECTOR_310] if is_310(chip) else []), *_SELECTORS)
+    entry = hook(*(name for name in _ENTRIES if is_310(chip) or "._310p." not in name))
     through = _through_selector if entry.__name__ == "select_experts" else _through_factory
     return partial(through, entry)
 

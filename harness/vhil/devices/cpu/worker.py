@@ -3,6 +3,8 @@
 import ctypes
 import gc
 from collections.abc import Sequence
+from functools import partial
+from inspect import isclass
 from typing import Any
 
 import psutil
@@ -10,18 +12,19 @@ import psutil
 from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
 from vhil.devices.protocol import Device
 from vhil.devices.worker import DeviceWorker, Router, Routing, Unsupported
-from vhil.stack.attach import hook, import_if_present
+from vhil.stack.attach import hook
 
-_OWN_MOE = "vllm.model_executor.layers.fused_moe.cpu_fused_moe"
-_OWN_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_moe"
-_OWN_ROUTER = "vllm.model_executor.layers.fused_moe.router.cpu_router"
-_SELECT_EXPERTS = (f"{_OWN_MOE}:select_experts", f"{_OWN_EXPERTS}:select_experts")
+_ROUTERS = (
+    "vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter",
+    "vllm.model_executor.layers.fused_moe.cpu_fused_moe:select_experts",
+    "vllm.model_executor.layers.fused_moe.experts.cpu_moe:select_experts",
+)
 
 
 class CpuWorker(DeviceWorker):
     device_type = "cpu"
     collective_backend = "gloo"
-    router_functions = _SELECT_EXPERTS
+    router_functions = _ROUTERS[1:]
 
     def confirm(self, leased: Sequence[Device]) -> None:
         """Every process sees the one host, so there is nothing to mistake."""
@@ -41,7 +44,8 @@ class CpuWorker(DeviceWorker):
         return list(TRAINING_OVERRIDES)
 
     def engine_router(self) -> Router:
-        return super().engine_router() if import_if_present(_OWN_ROUTER) else _select_experts
+        found = hook(*_ROUTERS)
+        return super().engine_router() if isclass(found) else partial(_through_function, found)
 
     def vendor_routers(self) -> dict[str, Router]:
         return {"grouped_topk": _portable_grouped_topk}
@@ -59,11 +63,12 @@ def _portable_grouped_topk(routing: Routing, logits: Any, bias: Any) -> tuple[An
         return vllm_router(routing, logits, bias)
 
 
-def _select_experts(routing: Routing, logits: Any, bias: Any) -> tuple[Any, Any]:
+def _through_function(
+    select_experts: Any, routing: Routing, logits: Any, bias: Any
+) -> tuple[Any, Any]:
     """A CPU with no router object of its own passes over vLLM's, and calls this function."""
     from vhil.stack.routers import routing_arguments
 
-    select_experts = hook(*_SELECT_EXPERTS)
     weights, ids = select_experts(
         hidden_states=logits, router_logits=logits, **routing_arguments(routing, bias)
     )
