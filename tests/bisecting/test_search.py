@@ -7,8 +7,10 @@ import itertools
 import pytest
 
 from rig.checkouts import Checkout
+from vhil import releases
 from vhil.diagnose.bisect.commits import Commits
 from vhil.diagnose.bisect.journal import Journal, Trial
+from vhil.diagnose.bisect.releases import Releases
 from vhil.diagnose.bisect.search import Search, same_cause
 from vhil.errors import MachineFault, UsageError
 from vhil.results.records import Cause
@@ -119,7 +121,7 @@ def test_a_broken_stretch_is_not_walked_through(line, along):
     made = along("g " * 5 + "x " * 18 + "g g g b b b b")
 
     assert made.run().culprit == line.commits[26]
-    assert [made.verdicts[point] for point in made.runs].count("x") < 9
+    assert [made.verdicts[point] for point in made.runs].count("x") <= 4
 
 
 def test_an_older_bad_end_finds_the_fix(line, along):
@@ -226,3 +228,27 @@ def test_sizes_and_folders_may_differ_within_a_cause(other, same):
     cause = Cause(kind="operator-failure", line=line, operator="aclnnMoe")
 
     assert same_cause(cause, cause.model_copy(update=other)) == same
+
+
+def test_a_machine_that_keeps_failing_stops_the_search(along):
+    made = along("g " + "m " * 20 + "b")
+
+    with pytest.raises(MachineFault, match="3 runs in a row"):
+        made.run()
+    assert len(made.runs) == 2 + 3
+
+
+@pytest.mark.parametrize("fix", [False, True])
+def test_releases_are_searched_in_either_direction(tmp_path, monkeypatch, fix):
+    versions = [f"0.{minor}.0" for minor in range(8, 17)]
+    monkeypatch.setattr(releases, "between", lambda *ends: versions)
+    old, new = "bg" if fix else "gb"
+    verdicts = dict(zip(versions, [old] * 4 + ["x", old] + [new] * 3, strict=True))
+    ends = ("0.16", "0.8+cpu") if fix else ("0.8+cpu", "0.16")
+    made = Bisection(Releases("verl", *ends), tmp_path, verdicts)
+
+    conclusion = made.run()
+
+    assert (conclusion.culprit, conclusion.is_fix, conclusion.exit_code) == ("0.14.0", fix, 0)
+    assert "0.12.0" in made.runs
+    assert len(made.runs) <= 8

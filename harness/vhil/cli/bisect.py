@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vhil.cli.arguments import add_report_dir, whole_number
-from vhil.diagnose.bisect.attempts import Attempts
+from vhil.diagnose.bisect.attempts import Attempts, stack_variables
 from vhil.diagnose.bisect.commits import Commits
 from vhil.diagnose.bisect.history import History
 from vhil.diagnose.bisect.journal import digest, open_journal
@@ -108,6 +108,7 @@ def _question(history: History, test: str, target: Target) -> dict[str, str]:
         "test": str([test, *map(Path.read_bytes, files)]),
         "target": str([target.name, target.profile]),
         "stack": str({name: found for name, found in packages.items() if name != history.module}),
+        "variables": str(stack_variables()),
         "driver": str(target.plugin.versions()),
     }
 

@@ -1,5 +1,6 @@
 """Runs the test on one point, through `vhil run`."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +23,12 @@ _RUN_VHIL = (
     "from vhil.cli.main import main; sys.exit(main())"
 )
 _SIGNALS = (ExitCode.INTERRUPTED, ExitCode.TERMINATED)
+_STACK_PREFIXES = ("VLLM_", "VERL_", "TORCH", "PYTORCH_", "ATEN_")
+
+
+def stack_variables() -> list[str]:
+    """Those that every run inherits and that steer the stack, as `NAME=value`."""
+    return sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith(_STACK_PREFIXES))
 
 
 class Attempts:
@@ -59,6 +66,9 @@ class Attempts:
             run = read_target(folder / self._target)
             self._check_identity(run, stack)
             read_verdict(trial, run)
+            for name, reason in stack.left_out.items():
+                if not run.results and name in trial.obstacle:
+                    trial.obstacle = f"{name} cannot be installed beside it: {reason}"
         else:
             trial.obstacle = f"vhil run {describe_exit(status)}: {last_line(log)}"
             trial.transient, trial.machine = True, status == ExitCode.MACHINE

@@ -63,22 +63,22 @@ class Commits:
         return self._start
 
     def span(self, old: Set[str], new: str) -> Span:
-        listed = self._git("rev-list", "--boundary", new, "--not", *sorted(old)).split()
+        listed = self._git(
+            "rev-list", "--topo-order", "--boundary", new, "--not", *sorted(old)
+        ).split()
         return Span(
             suspects=tuple(line for line in listed if line[0] != "-"),
             before=tuple(line[1:] for line in listed if line[0] == "-"),
         )
 
     def choose(self, span: Span, new: str, skipped: Set[str]) -> str:
-        # After a skip git jumps far, which leaves a broken stretch quickly but wastes runs on a
-        # lone broken commit. So it is told of skips only from the second.
-        if len(skipped) != 1:
-            self._git("bisect", "start", "--no-checkout", new, *span.before, "--")
-            if skipped:
-                self._git("bisect", "skip", *sorted(skipped))
-            if (chosen := self._git("rev-parse", "BISECT_HEAD")) not in {new, *skipped}:
-                return chosen
-        return self._evenest(span, new, skipped)
+        # `git bisect skip` jumps at random, which wastes runs.
+        if len(skipped) > 1:
+            return span.amid_the_untried(new, skipped)
+        if skipped:
+            return self._evenest(span, new, skipped)
+        self._git("bisect", "start", "--no-checkout", new, *span.before, "--")
+        return self._git("rev-parse", "BISECT_HEAD")
 
     def _evenest(self, span: Span, new: str, skipped: Set[str]) -> str:
         """Of git's best choices, that which halves the commits that can be tested."""

@@ -1,7 +1,8 @@
 """What the search needs of the points that it looks through: commits, or releases."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
@@ -20,6 +21,8 @@ class Stack:
     variables: dict[str, str]
     identity: str
     """The commit or version that a run must then find."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Packages that cannot be installed beside this point, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,15 @@ class Span:
     """Where the change lies: after every point known to be old, and up to the first new one."""
 
     suspects: tuple[str, ...]
-    """With that new point."""
+    """In order, with that new point."""
     before: tuple[str, ...]
     """The old points that the suspects directly follow."""
+
+    def amid_the_untried(self, new: str, skipped: Set[str]) -> str:
+        """The middle of the longest stretch with no skip, since broken points come in runs."""
+        groups = groupby(self.suspects, lambda point: point == new or point in skipped)
+        longest = max((list(group) for tried, group in groups if not tried), key=len)
+        return longest[len(longest) // 2]
 
 
 class History(Protocol):

@@ -15,7 +15,7 @@ from vhil.locations import cache_dir
 from vhil.results.folder import encode, write_file, writing
 from vhil.results.records import Cause
 
-Purpose = Literal["end", "search", "confirm"]
+Purpose = Literal["end", "search", "confirm", "cherry-pick"]
 _FILE = "bisect.json"
 _LOCK = ".lock"
 

@@ -14,7 +14,7 @@ from vhil.diagnose.bisect.releases import release_of
 from vhil.errors import ExitCode, UsageError
 from vhil.results.baseline import compare
 from vhil.results.digest import cause_line, cause_of
-from vhil.results.folder import read_run
+from vhil.results.folder import read_runs
 from vhil.results.merge import Target, merge
 from vhil.results.records import Outcome, Package, Result
 from vhil.results.text import count, one_line, some
@@ -32,7 +32,7 @@ class Proposal:
 
 def propose(good: Path, bad: Path, test: str | None, target: str | None, repo: Path) -> Proposal:
     """`test` is a suite's name or a part of a test's id."""
-    before, after = ({each.name: each for each in merge(read_run(f))} for f in (good, bad))
+    before, after = ({each.name: each for each in merge(read_runs(f))} for f in (good, bad))
     shared = [name for name in after if name in before and target in (None, name)]
     if not shared:
         raise UsageError(

@@ -43,9 +43,7 @@ class Releases:
         return Span(tuple(suspects), (self._points[last_old],))
 
     def choose(self, span: Span, new: str, skipped: Set[str]) -> str:
-        middle = (len(span.suspects) - 2) / 2
-        untried = [point for point in span.suspects[:-1] if point not in skipped]
-        return min(untried, key=lambda point: abs(span.suspects.index(point) - middle))
+        return span.amid_the_untried(new, skipped)
 
     def transplant(self, point: str, onto: str) -> None:
         return None
@@ -55,7 +53,7 @@ class Releases:
             python = releases.environment(self.package, point)
         except releases.CannotInstall as error:
             raise Unusable(str(error)) from None
-        return Stack(python, releases.variables(python), point)
+        return Stack(python, releases.variables(python), point, releases.left_out(python))
 
     def identify(self, package: Package) -> str | None:
         return release_of(package.version)

@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from vhil.diagnose.bisect.attempts import stack_variables
 from vhil.diagnose.bisect.history import History
 from vhil.diagnose.bisect.journal import Journal, Trial
 from vhil.diagnose.bisect.search import Conclusion, side_of, why_skipped
+from vhil.locations import ROOT
 from vhil.profiles.choose import Target
 from vhil.results.digest import cause_facts, environment
 from vhil.results.folder import TargetRun, read_target
@@ -34,18 +36,20 @@ def markdown(
     where = f"{history.package} {history.label(failure.point)}"
     if failure.point == conclusion.transplanted:
         where = f"{history.package} {history.label(conclusion.culprit)}"
+    variables = stack_variables()
+    command = [*["env"] * bool(variables), *variables, "vhil", "run", failure.test, *again]
     blocks = [
         f"## {_headline(conclusion, history)}",
         *_findings(conclusion, history),
         described and code_block(_public(described)),
         "### Cause",
-        f"{words(_public(cause_facts(failure.cause)))}:",
+        f"Triaged as {words(_public(cause_facts(failure.cause)))}.",
         code_block(clip(_public(failure.cause.line), 1000)),
         detail and "<details><summary>The whole failure</summary>",
         detail and code_block(clip(detail, _MOST_DETAIL)),
         detail and "</details>",
         f"To see it, with {words(where)} installed:",
-        code_block(_public(shlex.join(redact_arguments(["vhil", "run", failure.test, *again])))),
+        code_block(_public(shlex.join(redact_arguments(command)))),
         "### Environment of the failing run",
         table([["Part", "Version or setting"], *_environment(run, target)]),
         "### Runs",
@@ -97,7 +101,9 @@ def _environment(run: TargetRun, target: Target) -> Iterator[list[str]]:
     facts = environment(merge([run])[0])
     settings = redact_arguments([f"{k}={v}" for k, v in target.profile.environment.items()])
     facts["profile's variables"] = " ".join(settings)
-    facts["vhil's adaptations"] = "; ".join(run.info.adaptations.values())
+    facts["vhil's adaptations"] = ", ".join(
+        hook.rpartition(":")[2] for hook in run.info.adaptations
+    )
     for name, value in facts.items():
         if value:
             yield [words(name), words(_public(value))]
@@ -115,4 +121,6 @@ def _runs(conclusion: Conclusion, history: History, trials: Sequence[Trial]) -> 
 
 def _public(text: str) -> str:
     home = re.escape(str(Path.home()).rstrip("/") or "~")
-    return re.sub(rf"(?<![\w./]){home}/", "~/", _INSTALLED.sub("", redact(text)))
+    text = _INSTALLED.sub("", redact(text))
+    text = re.sub(rf"(?<![\w./]){re.escape(str(ROOT))}/", "", text)
+    return re.sub(rf"(?<![\w./]){home}/", "~/", text)

@@ -20,6 +20,7 @@ Side = Literal["good", "bad", "skipped"]
 Attempt = Callable[[str, Purpose, Trial | None], Trial]
 # Each point is installed in another folder, and each run has its own temporary ones.
 _FOLDERS = re.compile(r"(?<![\w.])/(?:[^\s/'\"]+/)+")
+_MOST_MACHINE_FAULTS = 3
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def side_of(trial: Trial, failure: Trial) -> Side:
 
 def why_skipped(trial: Trial) -> str:
     if trial.cause:
-        return f"failed otherwise: {cause_line(trial.cause, 200)}"
+        return f"failed otherwise: {cause_line(trial.cause, 400)}"
     return one_line(clip(trial.obstacle, 400))
 
 
@@ -70,6 +71,7 @@ class Search:
         self._attempt = attempt
         self._say = say
         self._failure: Trial | None = None
+        self._machine_faults = 0
 
     def run(self) -> Conclusion:
         history = self._history
@@ -169,7 +171,7 @@ class Search:
         if point is None:
             return None
         note = f"{self._history.label(culprit)} without what was skipped"
-        trial = self._trial(point, "confirm", retry=True, note=note)
+        trial = self._trial(point, "cherry-pick", retry=True, note=note)
         return None if self._side(trial) in (old_side, "skipped") else trial
 
     def _trial(self, point: str, purpose: Purpose, retry: bool = False, note: str = "") -> Trial:
@@ -180,11 +182,17 @@ class Search:
         self._say(f"testing {self._history.label(point)} ({note})")
         trial = self._attempt(point, purpose, self._failure)
         self._journal.add(trial)
-        side = side_of(trial, self._failure or trial)
-        if side == "bad" and trial.cause:
-            self._say(f"  bad: {cause_line(trial.cause, 200)}")
+        if trial.cause and not self._failure:
+            self._say(f"  bad: {cause_line(trial.cause)}")
         else:
-            self._say("  good" if side == "good" else f"  skipped, {why_skipped(trial)}")
+            side = self._side(trial)
+            self._say(f"  skipped, {why_skipped(trial)}" if side == "skipped" else f"  {side}")
+        self._machine_faults = self._machine_faults + 1 if trial.machine else 0
+        if self._machine_faults == _MOST_MACHINE_FAULTS:
+            raise MachineFault(
+                f"the machine spoilt {_MOST_MACHINE_FAULTS} runs in a row. "
+                "Run `vhil doctor`, then give the same command to go on."
+            )
         return trial
 
     def _side(self, trial: Trial) -> Side:
