@@ -43,7 +43,10 @@ class Releases:
         return Span(tuple(suspects), (self._points[last_old],))
 
     def choose(self, span: Span, new: str, skipped: Set[str]) -> str:
-        return span.amid_the_untried(new, skipped)
+        if len(skipped) > 1:
+            return span.amid_the_untried(new, skipped)
+        untried = [point for point in span.suspects[:-1] if point not in skipped]
+        return untried[len(untried) // 2]
 
     def transplant(self, point: str, onto: str) -> None:
         return None
