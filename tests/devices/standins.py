@@ -125,6 +125,8 @@ class Card:
     bus_id: str = "00000000:9B:00.0"
     capability: tuple = (9, 0)
     used: int = 600
+    reserved: int = 0
+    old_driver: bool = False
     total: int = 81559
     computing: list = field(default_factory=list)
     """Each process's MB, or None where NVML withholds it."""
@@ -149,6 +151,13 @@ def _fields(card, ids):
     return fields
 
 
+def _memory(card, form=None):
+    if form and card.old_driver:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    used = card.used + (0 if form == pynvml.nvmlMemory_v2 else card.reserved)
+    return card.total and SimpleNamespace(used=used * MB, total=card.total * MB)
+
+
 def _mig_instance(card, slot):
     if slot >= len(card.mig):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
@@ -161,9 +170,7 @@ QUERIES = {
     "VbiosVersion": lambda card: b"96.00.74",
     "PciInfo": lambda card: SimpleNamespace(busId=card.bus_id),
     "CudaComputeCapability": lambda card: card.capability,
-    "MemoryInfo": lambda card: (
-        card.total and SimpleNamespace(used=card.used * MB, total=card.total * MB)
-    ),
+    "MemoryInfo": _memory,
     "ComputeRunningProcesses": lambda card: _processes(card.computing),
     "GraphicsRunningProcesses": lambda card: _processes(card.drawing),
     "TotalEccErrors": lambda card, kind, counter: card.ecc if (kind, counter) == (1, 0) else 99,

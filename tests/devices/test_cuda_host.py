@@ -33,6 +33,13 @@ def test_a_broken_driver_is_present(machine, error, advice):
         CudaPlugin().devices()
 
 
+@pytest.mark.parametrize(("old_driver", "used"), [(False, 0), (True, 615)])
+def test_the_drivers_reserve_is_left_out_where_it_can_be(machine, old_driver, used):
+    card = Card("GPU-a", used=0, reserved=615, old_driver=old_driver)
+    [device] = plugin_with(machine, card).devices()
+    assert (device.memory_used_mb, device.in_use) == (used, False)
+
+
 def test_no_gpus_is_a_fault(machine):
     with pytest.raises(MachineFault, match="lists no NVIDIA GPU"):
         plugin_with(machine).devices()

@@ -57,6 +57,12 @@ def test_a_missing_accelerator_is_unfit_and_the_rest_is_still_said(doctor, targe
     assert {"/dev/shm", "disk", "host memory", "lease folder"} <= set(checks)
 
 
+def test_a_missing_stack_is_not_worth_a_retry(machine, monkeypatch, capsys):
+    monkeypatch.setattr(examination, "stack_packages", lambda pythonpath: {})
+    assert main(["doctor", "--target", "cpu"]) == 2
+    assert "not found: torch, vllm, verl" in capsys.readouterr().out
+
+
 def test_a_broken_accelerator_does_not_become_cpu(machine, capsys):
     machine.answer("npu-smi info", "dcmi module initialize failed. ret is -8005")
     assert main(["doctor"]) == 75

@@ -19,4 +19,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> ExitCode:
     examination = examine(resolve_target(args.target))
     print(as_json(examination) if args.json else as_text(examination))
-    return ExitCode.OK if examination.fit else ExitCode.MACHINE
+    return examination.exit_code

@@ -48,7 +48,7 @@ def inspect_machine(target: Target, info: RunInfo) -> None:
         return
     info.devices = [DeviceRecord.model_validate(device, from_attributes=True) for device in devices]
     for check in checks:
-        finding = redact(f"{check.name}: {check.detail} {check.advice}".strip())
+        finding = redact(f"{check.name}: {check.detail.rstrip('.')}. {check.advice}".strip())
         if check.status == "fail":
             info.problems.append(Problem(message=finding, exit_code=ExitCode.MACHINE))
         elif check.status == "warn":

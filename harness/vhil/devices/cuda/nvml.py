@@ -172,7 +172,10 @@ def _with_condition(nvml: Any, handle: Any, gpu: Gpu) -> Gpu:
 
 
 def _with_usage(nvml: Any, handle: Any, gpu: Gpu) -> Gpu:
-    memory = optional(nvml, "nvmlDeviceGetMemoryInfo", handle)
+    # The first form of this query counts the driver's own reserve as used; nvidia-smi does not.
+    second_form = getattr(nvml, "nvmlMemory_v2", None)
+    memory = second_form and optional(nvml, "nvmlDeviceGetMemoryInfo", handle, second_form)
+    memory = memory or optional(nvml, "nvmlDeviceGetMemoryInfo", handle)
     computing = optional(nvml, "nvmlDeviceGetComputeRunningProcesses", handle) or []
     drawing = optional(nvml, "nvmlDeviceGetGraphicsRunningProcesses", handle) or []
     return replace(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vhil.devices.protocol import CAPABILITIES, Check, Device
 from vhil.diagnose.doctor.kernel import kernel_check
 from vhil.diagnose.doctor.quick import device_checks, fault_check, setup_checks
-from vhil.errors import MachineFault
+from vhil.errors import ExitCode, MachineFault
 from vhil.packages import stack_packages
 from vhil.profiles.choose import Target
 from vhil.results.records import Package
@@ -28,6 +28,12 @@ class Examination:
     @property
     def fit(self) -> bool:
         return all(check.status != "fail" for check in self.checks)
+
+    @property
+    def exit_code(self) -> ExitCode:
+        """A retry may find a better machine, but never a stack that was not installed."""
+        failed = {check.name for check in self.checks if check.status == "fail"}
+        return ExitCode.MACHINE if failed - {"stack"} else ExitCode.USAGE if failed else ExitCode.OK
 
 
 def examine(target: Target) -> Examination:
