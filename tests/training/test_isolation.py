@@ -5,15 +5,19 @@ from types import SimpleNamespace
 import pytest
 
 from vhil.errors import CannotAttach
+from vhil.process.startup import HOOKS_VARIABLE
+from vhil.stack import loopback
 from vhil.stack.training import isolation
 
 
 @pytest.fixture
 def patches(monkeypatch):
     found = {}
-    monkeypatch.setattr(
-        isolation, "after_import", lambda name: lambda patch: found.update({name: patch})
-    )
+    monkeypatch.setenv(HOOKS_VARIABLE, "")
+    for module in (isolation, loopback):
+        monkeypatch.setattr(
+            module, "after_import", lambda name: lambda patch: found.update({name: patch})
+        )
     isolation.confine()
     return found
 

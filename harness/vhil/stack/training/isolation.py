@@ -2,15 +2,13 @@
 
 import functools
 import os
-import socket
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from vhil.process.hooks import after_import
 from vhil.stack.attach import missing
-
-LOOPBACK = "127.0.0.1"
+from vhil.stack.loopback import LOOPBACK, confine_stores
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -44,7 +42,7 @@ def ray_arguments() -> dict[str, Any]:
 def confine() -> None:
     """A start-up hook, for what no setting reaches."""
     after_import("ray._private.node")(_start_no_api_server)
-    after_import("torch.distributed.rendezvous")(_keep_store_on_loopback)
+    confine_stores()
     after_import("verl.workers.rollout.vllm_rollout.bucketed_weight_transfer")(_move_sync_socket)
 
 
@@ -53,19 +51,6 @@ def _start_no_api_server(module: Any) -> None:
     if not hasattr(module.Node, "start_api_server"):
         raise missing("Node.start_api_server in Ray")
     module.Node.start_api_server = lambda *args, **kwargs: None
-
-
-def _keep_store_on_loopback(module: Any) -> None:
-    """torch's rendezvous store listens on every interface, whatever host it is given."""
-    store = module.TCPStore
-
-    def on_loopback(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("is_master") and kwargs.get("host_name") == LOOPBACK:
-            listener = socket.create_server((LOOPBACK, kwargs["port"]))
-            kwargs["master_listen_fd"] = listener.detach()
-        return store(*args, **kwargs)
-
-    module.TCPStore = on_loopback
 
 
 def _move_sync_socket(module: Any) -> None:
