@@ -15,19 +15,18 @@ WORKLOADS = HERE / "workloads.py"
 
 @pytest.fixture
 def start(rig):
-    launcher = Launcher(rig.environment, [], rig.root / "parent.log")
     children = []
 
-    def start(**options):
+    def start(preload=(), **options):
+        launcher = start.launcher = Launcher(rig.environment, [], rig.root / "parent.log", preload)
         launch = Launch(rig.root / "child.log", new_scratch_path(), 1 << 20, **options)
         children.append(launcher.start("engine", launch))
         return children[-1]
 
-    start.launcher = launcher
     yield start
     for child in children:
         child.close()
-    launcher.close()
+    start.launcher.close()
 
 
 def test_a_worker_that_is_depended_on_is_missed_however_it_ends(start):

@@ -117,3 +117,7 @@ def wait_for(name):
 def meet(own, other):
     flag(own).touch()
     wait_for(other)
+
+
+def occupy(seconds):
+    time.sleep(seconds)

@@ -20,7 +20,7 @@ from vhil.process.messages import Call
 from vhil.profiles.choose import Target
 from vhil.stack.preload import TORCH, TRANSFORMERS
 
-_IDLE_CHECK_SECONDS = 0.5
+_IDLE_CHECK_SECONDS = 0.05
 _LATE_LEAKS = "leaks"
 _CONFIRM = "vhil.stack.context:confirm_devices"
 
@@ -112,6 +112,11 @@ class Bench:
             if spoilt or last or not self._idle or self._station.wanted_by_others:
                 self._vacate()
             self._testing = False
+
+    def finish(self) -> None:
+        """No test follows, so the idle child goes, and its devices are checked."""
+        with self._lock:
+            self._vacate()
 
     def close(self) -> None:
         self._closed.set()

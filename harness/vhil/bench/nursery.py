@@ -1,5 +1,6 @@
 """Starts children: from a warm parent where that is safe, and as new interpreters otherwise."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from vhil.process.launcher import Launcher, new_scratch_path
 from vhil.process.messages import Launch
 from vhil.profiles.choose import Target
 from vhil.stack.context import CONTEXT_VARIABLE, Context
-from vhil.stack.preload import VERL
+from vhil.stack.preload import PARENT_NAMES
 
 
 class Nursery:
@@ -23,7 +24,7 @@ class Nursery:
         self._log_root = log_root
         self._hooks = [*target.plugin.adaptations, *hooks]
         self._cold = cold
-        self._launchers: dict[str, Launcher] = {}
+        self._launchers: dict[tuple[str, ...], Launcher] = {}
         self._fork_is_safe: dict[tuple[str, ...], bool] = {}
 
     def start(
@@ -37,6 +38,11 @@ class Nursery:
     ) -> Child:
         fresh = stock or self._cold or not self._may_fork(log_dir, lease, preload)
         return self._start(name, log_dir, lease, () if fresh else preload, fresh, environment or {})
+
+    def warm(self, preload: tuple[str, ...]) -> None:
+        """Starts a parent's imports ahead of its first child, who will hear of any trouble."""
+        with contextlib.suppress(OSError):
+            self._launcher(preload)
 
     def close(self) -> None:
         while self._launchers:
@@ -66,19 +72,18 @@ class Nursery:
                 **environment,
                 CONTEXT_VARIABLE: context.encode(),
             },
-            preload=preload,
             fresh=fresh,
             hold=lease.user_files if lease else (),
         )
-        # Importing verl patches vLLM, which must not reach the tests that are about vLLM alone.
-        kind = "stock" if fresh else "verl" if preload == VERL else "warm"
-        return self._launcher(kind).start(name, launch)
+        return self._launcher(preload).start(name, launch)
 
-    def _launcher(self, kind: str) -> Launcher:
-        if kind not in self._launchers or not self._launchers[kind].alive:
-            log = self._log_root / "parents" / f"{kind}-{os.getpid()}.log"
-            self._launchers[kind] = Launcher(base_environment(self._target), self._hooks, log)
-        return self._launchers[kind]
+    def _launcher(self, preload: tuple[str, ...]) -> Launcher:
+        """One for each set of imports: vLLM patches torch, and verl patches vLLM."""
+        if preload not in self._launchers or not self._launchers[preload].alive:
+            log = self._log_root / "parents" / f"{PARENT_NAMES[preload]}-{os.getpid()}.log"
+            environment = base_environment(self._target)
+            self._launchers[preload] = Launcher(environment, self._hooks, log, preload)
+        return self._launchers[preload]
 
     def _may_fork(self, log_dir: Path, lease: Lease | None, preload: tuple[str, ...]) -> bool:
         """Importing a stack can start a vendor's runtime, which then does not survive a fork."""

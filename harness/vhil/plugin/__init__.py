@@ -2,6 +2,8 @@
 
 import pytest
 
+AUTO_WORKERS = pytest.StashKey[bool]()
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("vhil", "hardware-in-the-loop suites")
@@ -11,6 +13,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--vhil-report-dir", metavar="DIR", help="default: reports/<run-id>")
     group.addoption("--vhil-settings", metavar="FILE", help="set by `vhil run`")
     parser.addini("vhil_target", target_help, default="")
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> None:
+    """Only notes `-n auto`: the devices are not known yet."""
+    config.stash[AUTO_WORKERS] = True
 
 
 def pytest_configure(config: pytest.Config) -> None:

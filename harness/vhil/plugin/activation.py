@@ -9,6 +9,7 @@ from vhil.plugin.journal import Journal
 from vhil.plugin.markers import register_markers
 from vhil.plugin.planning import Planner
 from vhil.plugin.progress import Progress
+from vhil.plugin.scheduling import Scheduling
 from vhil.plugin.state import RUN, Run
 from vhil.process.linux import die_with_parent
 
@@ -27,6 +28,7 @@ def register_features(config: pytest.Config) -> None:
     if not run.is_worker and not run.collect_only:
         progress = Progress(run) if run.settings.managed else None
         features["journal"] = Journal(run, progress.show if progress else lambda result: None)
+        features["scheduling"] = Scheduling(run)
         if progress:
             features["progress"] = progress
     for name, feature in features.items():

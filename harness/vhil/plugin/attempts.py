@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -49,9 +50,18 @@ class Attempts:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._errors: list[BaseException] = []
+        self._pause_follows = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        # The scheduler ends a job by naming its last test again.
+        is_pause, self._pause_follows = self._pause_follows, nextitem is item
+        if is_pause:
+            if nextitem is None:
+                self._run.bench.finish()
+            return True
+        if self._pause_follows:
+            nextitem = cast(pytest.Item, item.session)  # Only the session's fixtures stay up.
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         attempt = self._settle(item, nextitem)
         _align_reports(attempt)

@@ -14,12 +14,19 @@ from vhil.plugin.state import Run
 from vhil.results.folder import write_info
 from vhil.results.records import PlannedTest, Problem, Shard
 from vhil.selection.shards import plan_hash, split
+from vhil.stack.preload import TRANSFORMERS, preload_for
 
 _STACK_FIXTURES = {"on_device": "torch", "models": "transformers"}
+_ENGINE_FIXTURES = {"start_engine", "start_server"}
+_LEASING_FIXTURES = {*_ENGINE_FIXTURES, "trainer", "on_device", "on_devices"}
 
 
 def suite_of(item: pytest.Item) -> str:
     return item.path.parent.name
+
+
+def _fixtures(item: pytest.Item) -> set[str]:
+    return set(getattr(item, "fixturenames", ()))
 
 
 def path_in_id(path: Path, config: pytest.Config) -> str:
@@ -31,7 +38,7 @@ def path_in_id(path: Path, config: pytest.Config) -> str:
 
 def engine_group(item: pytest.Item) -> str:
     """Tests that may share a child: those of one file with the same `role` and `setup`."""
-    if "trainer" in getattr(item, "fixturenames", ()):
+    if "trainer" in _fixtures(item):
         return item.nodeid
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     shared = [parameters.get(name) for name in ("role", "setup")]
@@ -75,12 +82,26 @@ class Planner:
             items.clear()
         # Every xdist worker has the same plan, and any of them may be the first to get here.
         if not (run.collect_only or run.info.planned or run.info.problems):
-            planned = [PlannedTest(nodeid=item.nodeid, suite=suite_of(item)) for item in items]
+            planned = [self._planned(item) for item in items]
             update = {"planned": planned, "shard": shard, "problems": [problem] if problem else []}
             try:
                 write_info(run.folder, run.info.model_copy(update=update))
             except VhilError as error:
                 run.stop(error)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """The warm parents import side by side, while the first tests run."""
+        if self._run.collect_only or self._run.settings.cold:
+            return
+        preloads = set()
+        for item in (item for item in session.items if not self._unmet(item)):
+            if _fixtures(item) & _LEASING_FIXTURES - {"start_server"}:
+                preloads.add(preload_for(item.stash[DEMANDS].capabilities))
+            if "reference" in _fixtures(item):
+                preloads.add(TRANSFORMERS)
+        for preload in preloads:
+            self._run.bench.nursery.warm(preload)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if reason := self._unmet(item):
@@ -106,6 +127,16 @@ class Planner:
             random.Random(settings.shuffle).shuffle(items)
         return Shard(index=index, count=count, plan_hash=plan_hash(groups), plan_size=len(groups))
 
+    def _planned(self, item: pytest.Item) -> PlannedTest:
+        used = set() if self._unmet(item) else _fixtures(item)
+        count = item.stash[DEMANDS].device_count(self._run.usable_devices)
+        return PlannedTest(
+            nodeid=item.nodeid,
+            suite=suite_of(item),
+            devices=count if used & _LEASING_FIXTURES else 0,
+            group=engine_group(item) if used & _ENGINE_FIXTURES else "",
+        )
+
     def _unmet(self, item: pytest.Item) -> str | None:
         info = self._run.info
         device = self._run.target.profile.device
@@ -115,7 +146,7 @@ class Planner:
         absent: dict[str, set[str]] = {}
         for item in (item for item in items if not self._unmet(item)):
             needed = {"vllm", "verl"} & set(item.stash[DEMANDS].capabilities)
-            needed |= {_STACK_FIXTURES.get(name, "") for name in getattr(item, "fixturenames", ())}
+            needed |= {_STACK_FIXTURES.get(name, "") for name in _fixtures(item)}
             for package in needed - self._run.info.packages.keys() - {""}:
                 absent.setdefault(package, set()).add(suite_of(item))
         if absent:

@@ -34,6 +34,10 @@ class Run:
         return read_target(self.folder).info
 
     @cached_property
+    def usable_devices(self) -> int:
+        return sum(device.health in ("ok", "degraded") for device in self.info.devices)
+
+    @cached_property
     def bench(self) -> Bench:
         settings, logs = self.settings, self.folder / "logs"
         bench = Bench(self.target, logs, hooks=settings.hooks, cold=settings.cold, notify=self.say)

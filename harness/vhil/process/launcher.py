@@ -27,8 +27,14 @@ def new_scratch_path() -> Path:
 
 
 class Launcher:
-    def __init__(self, environment: Mapping[str, str], hooks: Sequence[str], log: Path) -> None:
-        """`environment` and the start-up `hooks` are in force before anything is imported."""
+    def __init__(
+        self,
+        environment: Mapping[str, str],
+        hooks: Sequence[str],
+        log: Path,
+        preload: Sequence[str] = (),
+    ) -> None:
+        """`environment` and the start-up `hooks` are in force before `preload` is imported."""
         self.log = log
         search_path = [
             str(Path(entry).absolute())
@@ -39,7 +45,7 @@ class Launcher:
         log.parent.mkdir(parents=True, exist_ok=True)
         with theirs, log.open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "vhil.process.parent", str(theirs.fileno())],
+                [sys.executable, "-m", "vhil.process.parent", str(theirs.fileno()), *preload],
                 env={
                     **environment,
                     "PYTHONPATH": os.pathsep.join([str(_BOOT), *search_path]),

@@ -17,8 +17,6 @@ class Launch:
     log_limit: int
     """In bytes. The keeper ends a child whose log outgrows it."""
     environment: dict[str, str] = field(default_factory=dict)
-    preload: tuple[str, ...] = ()
-    """Modules for the parent to import before it forks."""
     fresh: bool = False
     """Run a new interpreter rather than a copy of the parent."""
     hold: tuple[Path, ...] = ()

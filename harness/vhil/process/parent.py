@@ -17,11 +17,11 @@ from vhil.process.startup import DUMP_STACK_SIGNAL
 from vhil.stack.attach import import_if_present
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, modules: list[str]) -> None:
     die_with_parent()
     faulthandler.register(DUMP_STACK_SIGNAL, 2)
     requests = socket.socket(fileno=descriptor)
-    warm = True
+    warm = _preload(modules)
     while True:
         _, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
         if not descriptors:
@@ -31,7 +31,6 @@ def main(descriptor: int) -> None:
             launch: Launch = lifeline.recv()
         except (EOFError, ConnectionError):
             return
-        warm = warm and _preload(launch.preload)
         sys.stdout.flush()
         # Forking twice leaves the keeper to init, so that the parent has none to reap.
         if (go_between := os.fork()) == 0:
@@ -48,7 +47,7 @@ def main(descriptor: int) -> None:
         lifeline.close()
 
 
-def _preload(modules: tuple[str, ...]) -> bool:
+def _preload(modules: list[str]) -> bool:
     """A failed import leaves half a stack behind. Fresh children then meet the error themselves."""
     gc.disable()
     try:
@@ -67,4 +66,5 @@ def _preload(modules: tuple[str, ...]) -> bool:
 if __name__ == "__main__":
     del sys.path[0]
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    main(int(sys.argv[1]))
+    arguments, sys.argv[1:] = sys.argv[1:], []
+    main(int(arguments[0]), arguments[1:])

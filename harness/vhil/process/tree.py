@@ -44,10 +44,13 @@ class Tree:
     def survey(self) -> list[str]:
         """Notes what the tree has open, and describes workers that crashed unnoticed."""
         casualties = []
+        # Reading a process's mappings is slow, and needless while there is no new segment.
+        new = set(_SHARED_MEMORY.glob("*")) - self._segments_before
+        unexplained = {path for path in new if not self._is_ours(path)}
         for process in _descendants():
             with contextlib.suppress(psutil.Error, OSError, ValueError):
                 if process.status() != psutil.STATUS_ZOMBIE:
-                    self._note_files(process)
+                    self._note_files(process, unexplained)
                 elif -(code := exit_of_zombie(process.pid)) in _FATAL:
                     self._unreaped[process] += 1
                     if self._unreaped[process] == _SURVEYS_UNREAPED:
@@ -67,14 +70,19 @@ class Tree:
                         process.kill()
             time.sleep(0.01)
             self.reap()
-        for path, inode in self._leftovers.items():
+        for path in filter(self._is_ours, self._leftovers):
             with contextlib.suppress(OSError):
-                if path.lstat().st_ino == inode:
-                    path.unlink()
+                path.unlink()
 
-    def _note_files(self, process: psutil.Process) -> None:
-        mapped = _MAPPED_SEGMENT.findall(Path(f"/proc/{process.pid}/maps").read_bytes())
-        segments = {Path(os.fsdecode(path)) for path in mapped} - self._segments_before
+    def _is_ours(self, path: Path) -> bool:
+        try:
+            return path.lstat().st_ino == self._leftovers.get(path)
+        except OSError:
+            return False
+
+    def _note_files(self, process: psutil.Process, unexplained: set[Path]) -> None:
+        maps = Path(f"/proc/{process.pid}/maps").read_bytes() if unexplained else b""
+        segments = {Path(os.fsdecode(path)) for path in _MAPPED_SEGMENT.findall(maps)} & unexplained
         list_sockets = getattr(process, "net_connections", None) or process.connections
         # Only the end that bound a socket has its path as a local address.
         bound = {str(socket.laddr) for socket in list_sockets("unix")}

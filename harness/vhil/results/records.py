@@ -82,6 +82,10 @@ class Result(Attempt):
 class PlannedTest(BaseModel):
     nodeid: str
     suite: str
+    devices: int = 1
+    """How many it will lease."""
+    group: str = ""
+    """Tests of one group may share an engine. Empty for a test that starts none."""
 
 
 class Shard(BaseModel):

@@ -19,6 +19,7 @@ ENGINE = (
     "vhil.stack.extension",
 )
 VERL = (*ENGINE, "vhil.stack.verl_server", "vhil.stack.trainer", "verl.workers.engine.fsdp.utils")
+PARENT_NAMES = {(): "stock", TORCH: "torch", TRANSFORMERS: "host", ENGINE: "vllm", VERL: "verl"}
 
 
 def preload_for(needs: Collection[str]) -> tuple[str, ...]:

@@ -10,33 +10,49 @@ from transformers import AutoModelForCausalLM
 from vhil.checks.generation import Expectation, Generation
 from vhil.stack.near_ties import NearTies
 
+_KEPT_BYTES = 256 << 20
+# Every arm and rank of a healthy stack gives the same tokens, so one pass serves them all.
+_kept: dict[object, Any] = {}
+
 
 def expect(model: str, dtype: str, generations: Sequence[Generation]) -> list[Expectation]:
-    # Rounding shows between two dtypes, so float32's own is measured against float64.
-    pair = _load(model, "float32"), _load(model, "float64" if dtype == "float32" else dtype)
     with torch.inference_mode():
-        return [_expect(generation, *pair) for generation in generations]
+        return [_expect(model, dtype, generation) for generation in generations]
 
 
-def _expect(generation: Generation, model: Any, in_other_dtype: Any) -> Expectation:
-    ids = torch.tensor([generation.prompt + generation.tokens[:-1]])
+def _expect(model: str, dtype: str, generation: Generation) -> Expectation:
+    ids, first = generation.prompt + generation.tokens[:-1], len(generation.prompt) - 1
+    key = model, dtype, tuple(ids), first
+    if key not in _kept:
+        while sum(passes.nbytes for passes in _kept.values()) > _KEPT_BYTES:
+            del _kept[next(iter(_kept))]
+        _kept[key] = _passes(model, dtype, torch.tensor([ids]), first)
+    exact, rounded, flipped = _kept[key]
     top_ids = torch.from_numpy(generation.top_ids)
-
-    def logprobs(model: Any, routing: Any) -> Any:
-        with routing:
-            logits = model(ids, use_cache=False).logits[0, len(generation.prompt) - 1 :]
-        return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-
-    ties = NearTies()
-    exact = logprobs(model, ties.recording()).double()
-    rounded = logprobs(in_other_dtype, ties.holding())
-    flipped = logprobs(model, ties.flipping()) if ties.found else exact
     return Expectation(
         logprobs=exact.gather(1, top_ids).numpy(),
         best=exact.amax(dim=1).numpy(),
         rounding=(rounded - exact).gather(1, top_ids).numpy(),
         tie_shift=(flipped - exact).gather(1, top_ids).abs().amax(dim=1).numpy(),
     )
+
+
+def _passes(model: str, dtype: str, ids: Any, first: int) -> Any:
+    """Log-probabilities from position `first`: exact, rounded, and with near-ties flipped."""
+
+    def logprobs(dtype: str, routing: Any) -> Any:
+        loaded = _load(model, dtype)
+        with routing:
+            logits = loaded(ids, use_cache=False).logits[0, first:]
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        return logits.log_softmax(-1, dtype=wide).double()
+
+    ties = NearTies()
+    exact = logprobs("float32", ties.recording())
+    # Rounding shows between two dtypes, so float32's own is measured against float64.
+    rounded = logprobs("float64" if dtype == "float32" else dtype, ties.holding())
+    flipped = logprobs("float32", ties.flipping()) if ties.found else exact
+    return torch.stack([exact, rounded, flipped])
 
 
 @functools.lru_cache(maxsize=4)
