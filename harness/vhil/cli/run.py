@@ -46,12 +46,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-flaky", action="store_true", help="pass a test that failed and then passed")
     add("--shard", default="1/1", metavar="I/N", help="run this part of the plan")
     add("--durations-from", action="append", default=[], metavar="DIR", help="an earlier run")
+    add("--ray", metavar="ADDRESS", help="run on this Ray cluster: HOST:PORT, auto or ray://...")
     add("--changed", type=Path, metavar="FILE", help="run only what these paths can affect")
 
 
 def main(args: argparse.Namespace) -> int:
-    targets = _targets(args.target)
     paths = [locate_suite(suite) for suite in args.suites or suite_names()]
+    fleet = None
+    if args.ray is not None:
+        from vhil.fleet.command import Fleet
+
+        fleet = Fleet(args.ray)
+    targets = _targets(args.target or (fleet.default_targets() if fleet else None))
     reasons: list[str] = []
     if args.changed:
         paths, reasons = _affected_paths(args.changed, paths)
@@ -80,7 +86,10 @@ def main(args: argparse.Namespace) -> int:
     if _LISTING & set(args.pytest_args):
         return ExitCode.USAGE if call_pytest(runs[0][1], arguments)[0] else ExitCode.OK
     try:
-        if paths:
+        if paths and fleet:
+            most_tasks = None if args.workers in (None, "auto") else max(1, int(args.workers))
+            fleet.run(runs, paths, args.pytest_args, most_tasks)
+        elif paths:
             _run_each(runs, arguments)
         else:
             for target, settings in runs:

@@ -1,0 +1,154 @@
+"""`vhil run`'s side: starts the Ray driver, and closes each target's folder whatever befalls it."""
+
+import contextlib
+import importlib.util
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from multiprocessing import Pipe
+from typing import Any
+
+from vhil.devices.registry import load_plugin, plugin_names
+from vhil.errors import MachineFault, UsageError, VhilError
+from vhil.fleet.address import check_reachable, parse_address
+from vhil.fleet.jobs import Job
+from vhil.fleet.ledger import Ledger
+from vhil.fleet.messages import Parcel
+from vhil.fleet.parcel import pack
+from vhil.locations import TARGETS
+from vhil.process.linux import describe_exit
+from vhil.profiles.choose import Target
+from vhil.results.folder import read_target
+from vhil.results.records import Problem
+from vhil.running.pytest_process import Forwarder, announce, close_run, close_stopped
+from vhil.running.settings import Settings
+from vhil.secrets import redact
+
+_RUN_DRIVER = (
+    "import sys; del sys.path[0]; from vhil.fleet.driver import main; "
+    "sys.exit(main(int(sys.argv[1])))"
+)
+_JOIN_SECONDS = 40
+_LEAVE_SECONDS = 10
+_POLL_SECONDS = 0.2
+
+
+class Fleet:
+    def __init__(self, address: str) -> None:
+        self._address = parse_address(address)
+        if importlib.util.find_spec("ray") is None:
+            raise UsageError("--ray needs Ray, in the cluster's version: pip install 'vhil[ray]'.")
+        self._driver: subprocess.Popen[bytes] | None = None
+        self._signals = Forwarder()
+
+    def default_targets(self) -> list[str]:
+        """Each built-in accelerator that the cluster offers, or else `cpu`."""
+        offered = self._join()
+        plugins = {name: load_plugin(name) for name in plugin_names()}
+        names = [
+            name
+            for name, plugin in plugins.items()
+            if plugin.accelerator
+            and plugin.ray_resource in offered
+            and (TARGETS / f"{name}.toml").exists()
+        ] or ["cpu"]
+        print(f"vhil: no --target was given, so the cluster's own: {', '.join(names)}", flush=True)
+        return names
+
+    def run(
+        self,
+        runs: Sequence[tuple[Target, Settings]],
+        paths: Sequence[str],
+        pytest_arguments: Sequence[str],
+        most_tasks: int | None,
+    ) -> None:
+        parcel = pack(paths, pytest_arguments)
+        if unnamed := [target for target, _ in runs if not target.plugin.ray_resource]:
+            raise UsageError(
+                f"the device plugin {unnamed[0].profile.device!r} does not say what Ray calls its "
+                "devices. Set its `ray_resource`, or run without --ray."
+            )
+        jobs = [self._open(target, settings, parcel) for target, settings in runs]
+        problem = None
+        with self._signals:
+            try:
+                if self._driver is None:
+                    self._join()
+                self._exchange((jobs, most_tasks))
+            except VhilError as error:
+                problem = Problem(message=str(error), exit_code=error.exit_code)
+            finally:
+                self._leave()
+        for folder in (job.ledger.folder for job in jobs):
+            if read_target(folder).info.finished:
+                continue
+            if self._signals.received:
+                close_stopped(folder, self._signals.received[0])
+            elif problem:
+                close_run(folder, problem)
+
+    def _open(self, target: Target, settings: Settings, parcel: Parcel) -> Job:
+        announce(target, settings)
+        rerun_suffix = f" --ray {shlex.quote(self._address.text)}"
+        ledger = Ledger(settings.report_dir / target.name, rerun_suffix)
+        # This machine's own stack is not what is tested.
+        info = ledger.info
+        info.host, info.python, info.packages = f"Ray at {self._address}", "", {}
+        ledger.save()
+        settings = settings.model_copy(update={"profile": target.profile})
+        resource, limits = str(target.plugin.ray_resource), target.profile.limits
+        return Job(target.name, resource, limits, settings, parcel, ledger)
+
+    def _join(self) -> set[str]:
+        check_reachable(self._address)
+        self._channel, theirs = Pipe()
+        try:
+            self._complaints = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError as error:
+            raise MachineFault(
+                f"cannot write a temporary file: {error.strerror}. Free space, or set TMPDIR."
+            ) from None
+        with theirs:
+            self._driver = subprocess.Popen(
+                [sys.executable, "-c", _RUN_DRIVER, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stderr=self._complaints,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        offered: set[str] = self._exchange(self._address, time.monotonic() + _JOIN_SECONDS)
+        return offered
+
+    def _exchange(self, message: object, deadline: float = float("inf")) -> Any:
+        assert self._driver
+        self._signals.forward_to(self._driver)
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._channel.send(message)
+            while not self._channel.poll(_POLL_SECONDS):
+                if self._signals.received:
+                    return None
+                if time.monotonic() > deadline:
+                    self._driver.kill()
+                    raise MachineFault(
+                        f"no Ray cluster answered at {self._address} in {_JOIN_SECONDS} s. Check "
+                        "the port: the head's is 6379 by default, and its ray:// port 10001."
+                    )
+            if isinstance(answer := self._channel.recv(), VhilError):
+                raise answer
+            return answer
+        self._leave()
+        self._complaints.seek(0)
+        lines = self._complaints.read().decode(errors="replace").strip().splitlines()
+        ending = f"lost the Ray cluster: its driver {describe_exit(self._driver.returncode)}"
+        raise MachineFault(redact("\n".join([ending, *lines[-8:]])))
+
+    def _leave(self) -> None:
+        if self._driver:
+            self._channel.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._driver.wait(_LEAVE_SECONDS)
+            self._driver.kill()
+            self._driver.wait()

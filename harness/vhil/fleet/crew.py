@@ -1,0 +1,152 @@
+"""Keeps as many of one target's tasks at work as its tests and the nodes allow."""
+
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from vhil.errors import ExitCode
+from vhil.fleet.backlog import Backlog, Batch, Lane, batches
+from vhil.fleet.cluster import Cluster
+from vhil.fleet.jobs import Job
+from vhil.fleet.shift import WORKING, Shift, State
+from vhil.results.text import count, some
+
+_MOST_FALSE_STARTS = 3
+_FIRST_NOTICE_SECONDS = 10.0
+_NOTICE_SECONDS = 30.0
+
+
+class Crew:
+    def __init__(self, cluster: Cluster, job: Job) -> None:
+        self.job = job
+        self.shifts: list[Shift] = []
+        self._cluster = cluster
+        self._backlog = Backlog(job.sites)
+        self._false_starts: Counter[str] = Counter()
+        self._halted = False
+        self._waiting_since = self._next_notice = time.monotonic()
+        for batch in batches(job.sites, job.settings.durations):
+            self._backlog.add(batch)
+        if refusal := self._unmeetable():
+            job.ledger.stop(refusal)
+
+    def keep_only(self, alive: Collection[str]) -> None:
+        for node in self.job.sites.keys() - set(alive):
+            self._drop(node, "it has left the cluster")
+
+    def tend(self, everyone: Sequence[Shift]) -> None:
+        """`everyone` has the other targets' tasks too."""
+        rivals = [shift for shift in everyone if shift.job.resource == self.job.resource]
+        self._bury()
+        self._give_up_where_stuck(rivals)
+        for shift in self.shifts:
+            shift.advance(shift.state is State.PLACED and self._has_room(shift, rivals))
+            if shift.state is State.PARKED and not self._may_ask_for(shift.lane.size):
+                shift.end()
+        self._bury()
+        if not (self.shifts or self._backlog.lanes or self._backlog.stranded):
+            self.job.ledger.finish()
+
+    def wanted(self) -> list[Lane]:
+        """A lane for each further task that would have both work and a place."""
+        wanted = []
+        for lane, waiting in self._backlog.lanes.items():
+            serving = [shift for shift in self.shifts if shift.serves(lane)]
+            free = sum(
+                not (shift.batch or shift.fault or shift.state is State.CLOSING)
+                for shift in serving
+            )
+            wanted += [lane] * min(len(waiting) - free, self._places(lane) - len(serving))
+        return wanted
+
+    def request(self, lane: Lane) -> None:
+        self.shifts.append(Shift(self._cluster, self.job, self._backlog, lane))
+
+    def _unmeetable(self) -> str | None:
+        job, stranded = self.job, self._backlog.stranded
+        largest = max(len(site.info.devices) for site in job.sites.values())
+        capable = {e.nodeid for site in job.sites.values() for e in site.entries if e.capable}
+        # As on one machine these are skipped, unless that would hide a fault or leave nothing.
+        large = [e for e in job.entries if e.nodeid in capable and e.fewest_devices > largest]
+        if len(large) < len(capable):
+            large = [entry for entry in large if entry.fewest_devices <= job.largest_broken]
+        tests = [*(test for batch in stranded for test in batch.tests), *(e.nodeid for e in large)]
+        if not tests:
+            return None
+        need = min([*(batch.fewest for batch in stranded), *(e.fewest_devices for e in large)])
+        return (
+            f"no node that can run {some(tests)} offers {need} healthy {job.resource}. "
+            "Add or repair such a node, or leave those tests out."
+        )
+
+    def _places(self, lane: Lane) -> int:
+        return sum(self.job.sites[node].room // lane.size for node in lane.nodes)
+
+    def _has_room(self, shift: Shift, rivals: Sequence[Shift]) -> bool:
+        """Ray may count more of a resource on a node than there are devices to lease."""
+        taken = sum(s.lane.size for s in rivals if s.node == shift.node and s.state in WORKING)
+        site = self.job.sites[shift.node]
+        return site.offered == site.room or taken + shift.lane.size <= site.room
+
+    def _may_ask_for(self, size: int) -> bool:
+        busy = any(shift.batch and shift.lane.size == size for shift in self.shifts)
+        return busy or any(lane.size == size for lane in self._backlog.lanes)
+
+    def _bury(self) -> None:
+        ended = [shift for shift in self.shifts if shift.state is State.ENDED]
+        self.shifts = [shift for shift in self.shifts if shift.state is not State.ENDED]
+        for shift in ended:
+            self._halted |= shift.halts_the_job
+            if shift.false_start:
+                self._false_starts[shift.node] += 1
+                if self._false_starts[shift.node] >= _MOST_FALSE_STARTS:
+                    why = f"tasks do not start: {shift.false_start}"
+                    if shift.node in self.job.sites:
+                        self._drop(shift.node, why)
+                    elif not shift.node and shift.lane in self._backlog.lanes:
+                        self._abandon(self._backlog.lanes.pop(shift.lane), why)
+        if self._halted:
+            self._backlog.lanes.clear()
+            self._backlog.stranded.clear()
+
+    def _drop(self, node: str, why: str) -> None:
+        self.job.ledger.warn(f"left out {self.job.sites.pop(node).name}: {why}")
+        for shift in self.shifts:
+            if shift.node == node and shift.state is not State.ENDED:
+                shift.lose(why)
+        self._backlog.refile()
+
+    def _give_up_where_stuck(self, rivals: Sequence[Shift]) -> None:
+        backlog, job = self._backlog, self.job
+        if backlog.stranded:
+            self._abandon(backlog.stranded, "no node is left that can run them")
+            backlog.stranded.clear()
+        for lane in list(backlog.lanes):
+            parked = [s for s in self.shifts if s.state is State.PARKED and s.serves(lane)]
+            if len(parked) >= self._places(lane):
+                why = f"every device that could run them met a fault: {parked[-1].fault}"
+                self._abandon(backlog.lanes.pop(lane), why)
+
+        asking = any(shift.state is State.REQUESTED for shift in self.shifts)
+        if not asking or any(shift.state in WORKING for shift in rivals):
+            self._stop_waiting()
+        elif (now := time.monotonic()) - self._waiting_since > job.limits.lease_seconds:
+            why = (
+                f"Ray had no {job.resource} free for {job.limits.lease_seconds:g} s. "
+                "Retry later, or raise limits.lease_seconds."
+            )
+            self._abandon([batch for lane in backlog.lanes.values() for batch in lane], why)
+            backlog.lanes.clear()
+        elif now > self._next_notice:
+            job.ledger.say(f"waiting for Ray to find a free {job.resource}")
+            self._next_notice = now + _NOTICE_SECONDS
+
+    def _stop_waiting(self) -> None:
+        self._waiting_since = time.monotonic()
+        self._next_notice = self._waiting_since + _FIRST_NOTICE_SECONDS
+
+    def _abandon(self, waiting: Collection[Batch], why: str) -> None:
+        if tests := [test for batch in waiting for test in batch.tests]:
+            message = f"gave up on {count(len(tests), 'test')}: {why}"
+            self.job.ledger.say(message)
+            self.job.ledger.problem(message, ExitCode.MACHINE)

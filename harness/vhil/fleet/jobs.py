@@ -1,0 +1,61 @@
+"""What the driver is asked to do, and what it learns of the nodes."""
+
+from dataclasses import dataclass, field
+
+from vhil.fleet.ledger import Ledger
+from vhil.fleet.messages import Entry, Order, Parcel
+from vhil.profiles.schema import Limits
+from vhil.results.records import DeviceRecord, RunInfo
+from vhil.running.settings import Settings
+
+# A task answers within seconds. One that takes this long is on a frozen node.
+SILENCE_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node, as one target finds it."""
+
+    id: str
+    name: str
+    offered: int
+    """How much of the target's resource Ray has there."""
+    info: RunInfo
+    entries: list[Entry]
+
+    @property
+    def room(self) -> int:
+        return min(self.offered, len(self.info.devices))
+
+    def can_hold(self, size: int, healthy: int) -> bool:
+        return size <= self.room and healthy <= count_usable(self.info.devices)
+
+
+def count_usable(devices: list[DeviceRecord]) -> int:
+    return sum(device.health in ("ok", "degraded") for device in devices)
+
+
+@dataclass
+class Job:
+    """One target's part in the run."""
+
+    target: str
+    resource: str
+    limits: Limits
+    settings: Settings
+    parcel: Parcel
+    ledger: Ledger
+    sites: dict[str, Site] = field(default_factory=dict)
+    """By id, the nodes that can take tests."""
+    entries: list[Entry] = field(default_factory=list)
+    """The plan, as the first of them sees it."""
+    largest_broken: int = 0
+    """The most devices that Ray offers on a node which was left out for a fault."""
+
+    @property
+    def finished(self) -> bool:
+        return self.ledger.info.finished is not None
+
+    def order(self, devices: int = 1, granted: list[str] | None = None) -> Order:
+        settings = self.settings.model_copy(update={"granted": granted})
+        return Order(self.target, settings.model_dump_json(), self.parcel, devices)

@@ -1,0 +1,107 @@
+"""One target's folder on the driver, into which every task's results and logs go."""
+
+from pathlib import Path
+
+from vhil.errors import ExitCode
+from vhil.fleet.messages import PYTEST_LOG, LogPiece
+from vhil.results.console import progress_line
+from vhil.results.folder import append_result, read_target, write_info, writing
+from vhil.results.records import Attempt, Node, Problem, Result, RunInfo
+from vhil.results.text import one_line
+from vhil.running.opening import now
+
+_NOTICE = "vhil: "
+_LAST_LINES = 8
+
+
+class Ledger:
+    def __init__(self, folder: Path, rerun_suffix: str = "") -> None:
+        self.folder = folder
+        self.info = read_target(folder).info
+        self._rerun_suffix = rerun_suffix
+        self._written: set[str] = set()
+        self._held: dict[str, Result] = {}
+
+    def save(self) -> None:
+        write_info(self.folder, self.info)
+
+    def say(self, message: str) -> None:
+        print(one_line(f"{_NOTICE}{self.info.target}: {message}"), flush=True)
+
+    def problem(self, message: str, exit_code: int) -> None:
+        if (problem := Problem(message=message, exit_code=exit_code)) not in self.info.problems:
+            self.info.problems.append(problem)
+            self.save()
+
+    def warn(self, message: str) -> None:
+        if message not in self.info.warnings:
+            self.info.warnings.append(message)
+            self.say(message)
+            self.save()
+
+    def add_node(self, name: str, seen: RunInfo) -> None:
+        """A node whose stack has changed is listed again, which fails the run."""
+        node = Node.model_validate({**dict(seen), "name": name})
+        if not any((n.name, n.packages) == (name, node.packages) for n in self.info.nodes):
+            self.info.nodes.append(node)
+            self.save()
+
+    def logs_of(self, task: str) -> Path:
+        return self.folder / "logs" / task
+
+    def store_logs(self, task: str, pieces: list[LogPiece]) -> None:
+        for piece in pieces:
+            with writing(path := self.logs_of(task) / piece.path):
+                path.touch()
+                with path.open("r+b") as log:
+                    log.truncate(piece.offset)
+                    log.seek(piece.offset)
+                    log.write(piece.content)
+            if piece.path == PYTEST_LOG:
+                for line in piece.content.decode(errors="replace").splitlines():
+                    if line.startswith(_NOTICE):
+                        self.say(f"{task}: {line.removeprefix(_NOTICE)}")
+
+    def last_words(self, task: str) -> str:
+        log = self.logs_of(task) / PYTEST_LOG
+        text = log.read_text(errors="replace").strip() if log.exists() else ""
+        return "\n".join(text.splitlines()[-_LAST_LINES:])
+
+    def hold(self, result: Result) -> int:
+        """Keeps an attempt that the machine spoiled. Returns how many the test has had."""
+        earlier = self._held.get(result.nodeid)
+        self._held[result.nodeid] = _after(earlier, result)
+        return len(self._held[result.nodeid].earlier_attempts) + 1
+
+    def settle(self, nodeid: str) -> None:
+        """The attempt that is held, if any, stands as the test's result."""
+        if nodeid in self._held:
+            self.record(self._held.pop(nodeid))
+
+    def record(self, result: Result) -> None:
+        if result.nodeid in self._written:
+            return
+        result = _after(self._held.pop(result.nodeid, None), result)
+        result.rerun += self._rerun_suffix if result.rerun else ""
+        append_result(self.folder, result)
+        self._written.add(result.nodeid)
+        where = f"{self.info.target} at {result.node}: "
+        print(progress_line(result, len(self._written), len(self.info.planned), where), flush=True)
+
+    def stop(self, message: str, exit_code: int = ExitCode.MACHINE) -> None:
+        self.say(message)
+        self.problem(message, exit_code)
+        self.finish()
+
+    def finish(self) -> None:
+        for nodeid in list(self._held):
+            self.settle(nodeid)
+        self.info.finished = now()
+        self.save()
+
+
+def _after(earlier: Result | None, result: Result) -> Result:
+    if earlier is None:
+        return result
+    attempts = [*earlier.earlier_attempts, Attempt.model_validate(dict(earlier))]
+    return result.model_copy(update={"earlier_attempts": attempts + result.earlier_attempts})

@@ -1,0 +1,83 @@
+"""Packs a user's own suites for nodes that do not have them, and unpacks them there."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vhil.errors import UsageError
+from vhil.fleet.messages import Parcel
+from vhil.locations import ROOT, SUITES
+
+_MOST_BYTES = 32 << 20
+_MOST_FILES = 5000
+# A folder with one of these is an environment or a run's results.
+_NO_PART_OF_A_SUITE = {"pyvenv.cfg", "conda-meta", "results.jsonl"}
+
+
+def pack(paths: Sequence[str], pytest_arguments: Sequence[str]) -> Parcel:
+    """`paths` are absolute, and may end in a test's name."""
+    sent, folders = [], set()
+    for argument in paths:
+        name, separator, test = argument.partition("::")
+        path = Path(name)
+        if path.is_relative_to(SUITES):
+            path = path.relative_to(ROOT)
+        else:
+            folders.add(path if path.is_dir() else path.parent)
+        sent.append(f"{path}{separator}{test}")
+    files: dict[str, bytes] = {}
+    room = _MOST_BYTES
+    for folder in sorted(folders):
+        try:
+            for file in (file for file in _files_of(folder) if str(file) not in files):
+                room -= file.stat().st_size
+                if room < 0 or len(files) == _MOST_FILES:
+                    raise UsageError(
+                        f"{folder} is too large to send to the nodes: the limit is "
+                        f"{_MOST_BYTES >> 20} MB in {_MOST_FILES:,} files, passed at {file}. "
+                        "Give the suite a folder of its own, and keep large data on the nodes."
+                    )
+                files[str(file)] = file.read_bytes()
+        except OSError as error:
+            raise UsageError(
+                f"cannot send {error.filename} to the nodes: {error.strerror}. "
+                "Make it readable, or move it out of the suite's folder."
+            ) from None
+    return Parcel(sent, list(pytest_arguments), files, str(Path.cwd()))
+
+
+def _files_of(folder: Path) -> Iterator[Path]:
+    # pytest reads these too, short of the folders above vhil's own suites.
+    above = (parent / "conftest.py" for parent in folder.parents if parent not in SUITES.parents)
+    yield from filter(Path.is_file, above)
+    seen: set[Path] = set()
+    for here, below, names in os.walk(folder, onerror=_raise, followlinks=True):
+        real = Path(here).resolve()
+        if real in seen or (seen and _NO_PART_OF_A_SUITE & {*below, *names}):
+            below.clear()
+            continue
+        seen.add(real)
+        below[:] = sorted(name for name in below if name[0] != "." and name != "__pycache__")
+        yield from filter(Path.is_file, (Path(here, name) for name in names if name[0] != "."))
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def unpack(parcel: Parcel, top: Path) -> tuple[Path, list[str]]:
+    """Returns the folder to run pytest in, and its paths.
+
+    The driver's layout is rebuilt under `top`, so that each test has the id that it has there.
+    """
+
+    def mirrored(path: str) -> Path:
+        return top / path.lstrip("/")
+
+    for name, content in parcel.files.items():
+        mirrored(name).parent.mkdir(parents=True, exist_ok=True)
+        mirrored(name).write_bytes(content)
+    working_folder = mirrored(parcel.working_folder)
+    working_folder.mkdir(parents=True, exist_ok=True)
+    # Joined as text, since a test's parameters may hold what a path would lose.
+    return working_folder, [f"{top}{p}" if p[0] == "/" else f"{ROOT}/{p}" for p in parcel.paths]

@@ -1,0 +1,229 @@
+"""The driver's side of one task, from the request for its devices to its end."""
+
+import itertools
+import time
+from enum import Enum, auto
+from typing import Any
+
+import pytest
+
+from vhil.bench.bench import late_leaks, log_folder
+from vhil.errors import ExitCode
+from vhil.fleet.backlog import Backlog, Batch, Lane
+from vhil.fleet.cluster import Cluster
+from vhil.fleet.jobs import SILENCE_SECONDS, Job, count_usable
+from vhil.fleet.messages import PYTEST_LOG, Lost, News, Placement
+from vhil.process.linux import describe_exit
+from vhil.results.records import Cause, DeviceRecord, Outcome, Result, RunInfo
+from vhil.results.text import one_line
+
+# A test may itself be what breaks a device or a node, so it is not tried on them all.
+_MOST_ATTEMPTS_ON_FAULTS = 2
+_MOST_ATTEMPTS_ON_LOSSES = 3
+_numbers = itertools.count(1)
+
+
+class State(Enum):
+    REQUESTED = auto()
+    PLACED = auto()
+    STARTING = auto()
+    READY = auto()
+    CLOSING = auto()
+    PARKED = auto()
+    """Its devices are at fault. It keeps them, or Ray would give them to the next task."""
+    ENDED = auto()
+
+
+WORKING = (State.STARTING, State.READY, State.CLOSING)
+
+
+class Shift:
+    def __init__(self, cluster: Cluster, job: Job, backlog: Backlog, lane: Lane) -> None:
+        self.job, self.lane = job, lane
+        self.state = State.REQUESTED
+        self.node = ""
+        self.call: Any = None
+        """The one that awaits its answer."""
+        self.batch: Batch | None = None
+        """Its tests are those that have no result yet."""
+        self.fault = ""
+        self.false_start = ""
+        """Why it ended before it was ready for a test."""
+        self.halts_the_job = False
+        self._cluster, self._backlog, self._ledger = cluster, backlog, job.ledger
+        self._node_name = self._name = ""
+        self._granted: list[str] | None = None
+        self._healthy = lane.size
+        self._task = cluster.request(job.resource, lane.size, lane.nodes)
+        self._ask("locate", job.resource)
+
+    def serves(self, lane: Lane) -> bool:
+        if self.state is State.REQUESTED:
+            return lane == self.lane
+        return lane.size == self.lane.size and self.node in lane.nodes
+
+    def advance(self, room_on_node: bool) -> None:
+        """Makes the next call, unless the last is unanswered."""
+        lanes = self._backlog.lanes
+        if self.state is State.REQUESTED:
+            if self.lane not in lanes:
+                self.end()
+        elif self.state is State.PARKED or self.state is State.ENDED:
+            pass
+        elif self.call is not None:
+            if time.monotonic() - self._asked > SILENCE_SECONDS:
+                self.lose(f"it gave no answer in {SILENCE_SECONDS:g} s")
+        elif self.state is State.PLACED:
+            if not self._next_lane():
+                self.end()
+            elif room_on_node:
+                self.state = State.STARTING
+                self._ask("begin", self.job.order(self._healthy, self._granted))
+        elif self.state is not State.READY or self.batch:
+            self._ask("news")
+        elif not self.fault and (lane := self._next_lane()):
+            self.batch = self._backlog.take(lane)
+            self._ask("run", list(self.batch.tests))
+        else:
+            self.state = State.CLOSING
+            self._ask("finish")
+
+    def hear(self, answer: Placement | News | Lost) -> None:
+        self.call = None
+        if isinstance(answer, Lost):
+            self.lose(answer.reason)
+        elif isinstance(answer, Placement):
+            self._place(answer)
+        else:
+            self._read(answer)
+
+    def lose(self, reason: str) -> None:
+        if self.state in (State.REQUESTED, State.STARTING):
+            self.false_start = reason
+        if self.node:
+            self._ledger.warn(f"lost the task {self._name}: {reason}")
+        if self.batch:
+            cause = Cause(kind="lost-node", line=f"lost {self._name}: {reason}", blame="machine")
+            self._try_again(self._cut_short(Outcome.INFRA, cause), _MOST_ATTEMPTS_ON_LOSSES)
+        self.end()
+
+    def end(self) -> None:
+        self._hand_back()
+        self._cluster.end(self._task)
+        self.state, self.call = State.ENDED, None
+
+    def _ask(self, method: str, *args: Any) -> None:
+        self.call = self._cluster.call(self._task, method, *args)
+        self._asked = time.monotonic()
+
+    def _next_lane(self) -> Lane | None:
+        return self._backlog.lane_for(self.node, self.lane.size, self._healthy)
+
+    def _place(self, placement: Placement) -> None:
+        site, ids = self.job.sites.get(placement.node_id), placement.device_ids
+        if site is None:
+            self.end()
+            return
+        self.state, self.node, self._node_name = State.PLACED, site.id, site.name
+        self._name = f"{site.name}/{next(_numbers)}"
+        devices = [d for d in site.info.devices if not ids or any(_is(d, each) for each in ids)]
+        self._granted = [device.uid for device in devices] if ids else None
+        self._healthy = min(self.lane.size, count_usable(devices))
+        if self._healthy < self.lane.fewest:
+            given = f"{self.job.resource} {', '.join(ids)}"
+            self._park(f"Ray gave it {given}, of which {self._healthy} are present and healthy")
+
+    def _read(self, news: News) -> None:
+        self._ledger.store_logs(self._name, news.logs)
+        info = RunInfo.model_validate_json(news.info) if news.info else None
+        if info and news.manifest is not None:
+            self.state = State.READY
+            self._ledger.add_node(self._node_name, info)
+        for line in news.results:
+            self._take(Result.model_validate_json(line))
+        if news.status is not None:
+            self._conclude(news.status, info)
+
+    def _take(self, result: Result) -> None:
+        for attempt in (*result.earlier_attempts, result):
+            attempt.node = self._node_name
+            attempt.logs = [f"logs/{self._name}/{p.removeprefix('logs/')}" for p in attempt.logs]
+        if result.outcome is Outcome.INFRA:
+            self.fault = result.cause.line if result.cause else "a fault of the machine"
+            self._try_again(result, _MOST_ATTEMPTS_ON_FAULTS)
+            self._hand_back()
+        else:
+            self._ledger.record(result)
+            self._tick_off(result.nodeid)
+
+    def _try_again(self, result: Result, most_attempts: int) -> None:
+        if self._ledger.hold(result) >= most_attempts:
+            self._ledger.settle(result.nodeid)
+            self._tick_off(result.nodeid)
+
+    def _tick_off(self, nodeid: str) -> None:
+        if self.batch and nodeid in self.batch.tests:
+            self.batch.tests.remove(nodeid)
+            self.batch = self.batch if self.batch.tests else None
+
+    def _conclude(self, status: int, info: RunInfo | None) -> None:
+        """pytest has ended, whether or not it was asked to."""
+        problems = info.problems if info else []
+        ending = f"pytest {describe_exit(status)}"
+        # A plan that is empty means that the opening checks failed.
+        unfit = [
+            p for p in problems if p.exit_code == ExitCode.MACHINE or not (info and info.planned)
+        ]
+        for problem in (problem for problem in problems if problem not in unfit):
+            self._ledger.problem(problem.message, problem.exit_code)
+        if self.fault or unfit or status == ExitCode.MACHINE:
+            self._park(self.fault or (unfit[0].message if unfit else "its disk is full"))
+            return
+        if self.state is State.STARTING:
+            self.false_start = f"{ending}: {self._ledger.last_words(self._name)}"
+        elif status == pytest.ExitCode.TESTS_FAILED and info and info.finished:
+            self.halts_the_job = self.state is State.READY  # As -x and --maxfail ask.
+        elif self.batch:
+            crash = Cause(
+                kind="crash", line=f"the pytest process that ran this test died: {ending}"
+            )
+            result = self._cut_short(Outcome.FAILED, crash)
+            self._ledger.record(result)
+            self._tick_off(result.nodeid)
+        elif status != pytest.ExitCode.OK:
+            self._ledger.problem(f"on {self._name}, {ending}", ExitCode.REGRESSION)
+        self.end()
+
+    def _cut_short(self, outcome: Outcome, cause: Cause) -> Result:
+        """For the test that was running."""
+        assert self.batch
+        nodeid, ledger = self.batch.tests[0], self._ledger
+        folder = ledger.logs_of(self._name)
+        logs = [*sorted(log_folder(folder, nodeid).glob("*.log")), folder / PYTEST_LOG]
+        entry = next(e for e in self.job.entries if e.nodeid == nodeid)
+        return Result(
+            nodeid=nodeid,
+            suite=next(test.suite for test in ledger.info.planned if test.nodeid == nodeid),
+            outcome=outcome,
+            cause=cause,
+            logs=[str(log.relative_to(ledger.folder)) for log in logs],
+            node=self._node_name,
+            rerun=entry.rerun,
+        )
+
+    def _park(self, fault: str) -> None:
+        self._hand_back()
+        self.state, self.fault = State.PARKED, fault
+        self._ledger.warn(f"the task {self._name} takes no more tests: {one_line(fault)}")
+
+    def _hand_back(self) -> None:
+        if self.batch:
+            self._backlog.add(self.batch, first=True)
+            self.batch = None
+        # A task that is lost never reports these itself.
+        for leak in late_leaks(self._ledger.logs_of(self._name)) if self._name else ():
+            self._ledger.problem(leak, ExitCode.REGRESSION)
+
+
+def _is(device: DeviceRecord, ray_id: str) -> bool:
+    return str(device.index) == ray_id if ray_id.isdecimal() else device.uid.startswith(ray_id)

@@ -1,0 +1,188 @@
+"""Before any test starts: checks each node's versions, and has it describe itself and plan."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+
+from vhil.errors import ExitCode
+from vhil.fleet.cluster import Cluster, Member
+from vhil.fleet.jobs import SILENCE_SECONDS, Job, Site
+from vhil.fleet.messages import Entry, Lost, News
+from vhil.fleet.versions import differences, make_probe
+from vhil.process.linux import describe_exit
+from vhil.results.completeness import stack_of
+from vhil.results.digest import machine_facts
+from vhil.results.records import Problem, RunInfo
+from vhil.results.text import some
+
+_SILENT = Lost(f"it gave no answer in {SILENCE_SECONDS:g} s")
+
+
+@dataclass
+class _Visit:
+    job: Job
+    member: Member
+    task: Any = None
+    info: RunInfo | None = None
+    entries: list[Entry] | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def offered(self) -> int:
+        return int(self.member.resources.get(self.job.resource, 0))
+
+    def fail(self, message: str, exit_code: int = ExitCode.MACHINE) -> None:
+        self.problems.append(Problem(message=message, exit_code=exit_code))
+
+    def failed(self, exit_code: int) -> bool:
+        return any(problem.exit_code == exit_code for problem in self.problems)
+
+
+def survey(cluster: Cluster, jobs: Sequence[Job]) -> None:
+    """Gives each job its sites and its plan, or else stops it."""
+    members = cluster.members()
+    visits = [v for job in jobs for member in members if (v := _Visit(job, member)).offered]
+    _compare_versions(cluster, visits)
+    refused = {visit.job.target for visit in visits if visit.failed(ExitCode.USAGE)}
+    _inspect(cluster, [v for v in visits if not v.problems and v.job.target not in refused])
+    for job in jobs:
+        if own := [visit for visit in visits if visit.job is job]:
+            _conclude(job, own)
+        else:
+            job.ledger.stop(
+                f"no node of the cluster offers the resource {job.resource}. Add such a node, "
+                "or declare the resource where `ray start` is run."
+            )
+
+
+def _compare_versions(cluster: Cluster, visits: list[_Visit]) -> None:
+    probe = make_probe()
+    calls = {node: cluster.ask(node, probe) for node in {visit.member.id for visit in visits}}
+    ours, deadline = probe(), time.monotonic() + SILENCE_SECONDS
+    answers: dict[Any, Any] = {}
+    while (waiting := set(calls.values()) - answers.keys()) and time.monotonic() < deadline:
+        answers |= cluster.answers(waiting, 1.0)
+    for visit in visits:
+        theirs = answers.get(calls[visit.member.id], _SILENT)
+        if isinstance(theirs, Lost):
+            visit.fail(theirs.reason)
+        elif unlike := differences(ours, theirs):
+            advice = "Install the same on both, in the Python that Ray runs in."
+            visit.fail(f"it has {', and '.join(unlike)}. {advice}", ExitCode.USAGE)
+
+
+def _inspect(cluster: Cluster, visits: list[_Visit]) -> None:
+    """These tasks hold no device, so a busy node is surveyed at once."""
+    calls = {}
+    for visit in visits:
+        visit.task = cluster.request(visit.job.resource, 0, [visit.member.id])
+        calls[cluster.call(visit.task, "begin", visit.job.order())] = visit
+    deadline = time.monotonic() + SILENCE_SECONDS
+    while calls and time.monotonic() < deadline:
+        for call, answer in cluster.answers(calls, 1.0).items():
+            visit = calls.pop(call)
+            if isinstance(answer, Lost):
+                visit.fail(answer.reason)
+            elif not _hear(visit, answer):
+                calls[cluster.call(visit.task, "finish")] = visit
+    for visit in calls.values():
+        visit.fail(_SILENT.reason)
+    for visit in visits:
+        cluster.end(visit.task)
+
+
+def _hear(visit: _Visit, news: News) -> bool:
+    """Says whether the visit is over."""
+    ledger, name = visit.job.ledger, f"{visit.member.name}/survey"
+    ledger.store_logs(name, news.logs)
+    if news.manifest is not None:
+        visit.entries = news.manifest
+    if news.status is None:
+        return False
+    if news.info:
+        visit.info = RunInfo.model_validate_json(news.info)
+        visit.problems += visit.info.problems
+    if not visit.problems and (visit.entries is None or visit.info is None):
+        words = ledger.last_words(name)
+        if news.status == pytest.ExitCode.USAGE_ERROR:
+            visit.fail(f"pytest refused to start:\n{words}", ExitCode.USAGE)
+        else:
+            visit.fail(f"pytest {describe_exit(news.status)}:\n{words}")
+    return True
+
+
+def _conclude(job: Job, visits: list[_Visit]) -> None:
+    ledger = job.ledger
+    if misused := [visit for visit in visits if visit.failed(ExitCode.USAGE)]:
+        for message in _complaints(misused):
+            ledger.problem(message, ExitCode.USAGE)
+        ledger.stop(ledger.info.problems[0].message, ExitCode.USAGE)
+        return
+    sites = [
+        Site(visit.member.id, visit.member.name, visit.offered, visit.info, visit.entries or [])
+        for visit in visits
+        if visit.info and not visit.problems
+    ]
+    if not sites:
+        ledger.stop("\n".join(["no node can run this target:", *_complaints(visits)]))
+        return
+    for complaint in _complaints(visits):
+        ledger.warn(f"left out {complaint}")
+    job.sites, job.entries = {site.id: site for site in sites}, sites[0].entries
+    job.largest_broken = max((v.offered for v in visits if v.failed(ExitCode.MACHINE)), default=0)
+    _describe(job, sites)
+    if disagreement := _disagreement(sites):
+        ledger.stop(disagreement, ExitCode.USAGE)
+
+
+def _complaints(visits: list[_Visit]) -> list[str]:
+    nodes: dict[str, list[str]] = {}
+    for visit in visits:
+        for problem in visit.problems:
+            nodes.setdefault(problem.message, []).append(visit.member.name)
+    return [f"{some(names, 20)}: {message}" for message, names in nodes.items()]
+
+
+def _describe(job: Job, sites: list[Site]) -> None:
+    ledger, infos = job.ledger, [site.info for site in sites]
+    info, first = ledger.info, infos[0]
+    info.planned, info.shard, info.packages = first.planned, first.shard, first.packages
+    info.python = _each(each.python for each in infos)
+    info.devices = [device for each in infos for device in each.devices]
+    info.capabilities = sorted({name for each in infos for name in each.capabilities})
+    parts = dict.fromkeys(part for each in infos for part in each.driver)
+    info.driver = {part: _each(each.driver.get(part, "") for each in infos) for part in parts}
+    for site in sites:
+        ledger.add_node(site.name, site.info)
+        facts = ", ".join(f"{name} {value}" for name, value in machine_facts(site.info).items())
+        ledger.say(f"{site.name} offers {site.offered} {job.resource}: {facts}")
+        for warning in site.info.warnings:
+            ledger.warn(f"{site.name}: {warning}")
+
+
+def _each(values: Iterable[str]) -> str:
+    return ", ".join(sorted(set(values) - {""}))
+
+
+def _disagreement(sites: list[Site]) -> str | None:
+    stacks = {site.name: stack_of(site.info) for site in sites}
+    unlike = []
+    for package in sorted({package for stack in stacks.values() for package in stack}):
+        nodes: dict[str, list[str]] = {}
+        for name, stack in stacks.items():
+            nodes.setdefault(stack.get(package, "absent"), []).append(name)
+        if len(nodes) > 1:
+            where = (f"{version} on {some(names)}" for version, names in nodes.items())
+            unlike.append(f"{package} is {' and '.join(where)}")
+    if unlike:
+        return f"the nodes have different stacks: {'; '.join(unlike)}. Install one on them all."
+    planned = [{entry.nodeid for entry in site.entries} for site in sites]
+    if odd := set().union(*planned) - planned[0].intersection(*planned):
+        return (
+            f"the nodes collected different tests, such as {some(sorted(odd))}. "
+            "Make the tests' ids the same on every machine and in every run."
+        )
+    return None

@@ -1,0 +1,146 @@
+"""Runs on a node, in a Ray actor: starts one pytest, feeds it tests, and reports on it."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from vhil.fleet.messages import (
+    MANIFEST_FILE,
+    PYTEST_LOG,
+    SETTINGS_FILE,
+    Entry,
+    News,
+    Order,
+    Placement,
+)
+from vhil.fleet.outbox import Outbox
+from vhil.fleet.parcel import unpack
+from vhil.running.pytest_command import TERSE, pytest_command, pytest_environment
+
+_QUIET_SECONDS = 1.0
+_POLL_SECONDS = 0.02
+# A node that is going down may kill a test's processes first, which is no failure of the test.
+_OUTLIVE_SECONDS = 2.0
+# Orphaned at once, so that it outlasts a killed task. It waits for its input to close.
+_JANITOR = 'exec 3<&0; (cat <&3; rm -rf -- "$0") &'
+
+
+class Task:
+    """Ray calls these methods on the main thread, whose end is what kills pytest."""
+
+    def locate(self, resource: str) -> Placement:
+        import ray
+
+        context = ray.get_runtime_context()
+        ids = context.get_accelerator_ids().get(resource, [])
+        return Placement(context.get_node_id(), in_order(ids))
+
+    def begin(self, order: Order) -> News:
+        top = Path(tempfile.mkdtemp(prefix="vhil-task-")).resolve()
+        in_use = _remove_when_closed(top)
+        working_folder, paths = unpack(order.parcel, top / "files")
+        settings = json.loads(order.settings) | {"report_dir": str(top / "run")}
+        (top / SETTINGS_FILE).write_text(json.dumps(settings))
+        self._folder = top / "run" / order.target
+        (self._folder / "logs").mkdir(parents=True)
+        self._outbox = Outbox(self._folder)
+        self._unsent: list[bytes] = []
+        self._ready = False
+
+        theirs, ours = os.pipe()
+        self._feed = os.fdopen(ours, "w")
+        arguments = [
+            *("-p", "vhil.fleet.feed", f"--vhil-feed={theirs}", f"--vhil-devices={order.devices}"),
+            *TERSE,
+            *paths,
+            *order.parcel.pytest_arguments,
+            *("-n", "0"),
+        ]
+        with (self._folder / "logs" / PYTEST_LOG).open("ab") as log:
+            self._pytest = subprocess.Popen(
+                pytest_command(top / SETTINGS_FILE, arguments),
+                env=pytest_environment(_node_environment()),
+                cwd=working_folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs, in_use],
+                start_new_session=True,
+            )
+        os.close(theirs)
+        return self.news()
+
+    def run(self, nodeids: list[str]) -> News:
+        with contextlib.suppress(BrokenPipeError):  # The news will say that pytest has ended.
+            print(json.dumps(nodeids), file=self._feed, flush=True)
+        return self.news()
+
+    def finish(self) -> News:
+        with contextlib.suppress(BrokenPipeError):
+            self._feed.close()
+        return self.news()
+
+    def news(self) -> News:
+        """Answers as soon as there is more to tell than logs, and else within a second."""
+        manifest, deadline = self._folder / MANIFEST_FILE, time.monotonic() + _QUIET_SECONDS
+        while True:
+            # In this order, nothing that pytest wrote before it ended is missed.
+            status = self._pytest.poll()
+            newly_ready = not self._ready and manifest.exists()
+            results = self._outbox.results()
+            self._unsent += results
+            if status is not None or newly_ready or self._unsent or time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+        if status not in (None, 0, 1) or any(map(_has_failed, results)):
+            time.sleep(_OUTLIVE_SECONDS)
+        logs, caught_up = self._outbox.logs()
+        if not caught_up:
+            return News(logs)
+        news, self._unsent = News(logs, self._unsent, status=status), []
+        if newly_ready:
+            self._ready = True
+            news.manifest = [Entry(**entry) for entry in json.loads(manifest.read_bytes())]
+        if newly_ready or status is not None:
+            with contextlib.suppress(FileNotFoundError):
+                news.info = (self._folder / "run.json").read_bytes()
+        return news
+
+
+def in_order(device_ids: Iterable[str]) -> list[str]:
+    """Ray takes them from a set, and some runtimes see no device unless the ids ascend."""
+    return sorted(device_ids, key=lambda device_id: (len(device_id), device_id))
+
+
+def _has_failed(result: bytes) -> bool:
+    return bool(json.loads(result)["outcome"] == "failed")
+
+
+def _node_environment() -> dict[str, str]:
+    """As the worker began, before Ray hid devices and limited threads for this task.
+
+    pytest then judges the whole machine, as a local run does, and leases only what Ray gave.
+    """
+    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    pairs = (entry.partition("=") for entry in entries if "=" in entry)
+    return {name: value for name, _, value in pairs if name and not name.startswith("RAY_")}
+
+
+def _remove_when_closed(folder: Path) -> int:
+    """Returns a descriptor. The folder goes when the last process that holds it has ended."""
+    theirs, ours = os.pipe()
+    subprocess.run(
+        ["/bin/sh", "-c", _JANITOR, str(folder)],
+        stdin=theirs,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        check=True,
+    )
+    os.close(theirs)
+    return ours

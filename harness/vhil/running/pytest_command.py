@@ -1,0 +1,29 @@
+"""How vhil starts pytest, here or on a node of a cluster."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vhil.locations import ROOT, SUITES
+
+# vhil shows each result and the closing text itself.
+TERSE = ("-qq", "--no-header", "--no-summary", "--tb=short")
+# Not `-m pytest`, which would put a vLLM or verl checkout in the current folder on the path.
+_RUN_PYTEST = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
+
+
+def pytest_command(settings_file: Path, arguments: Sequence[str]) -> list[str]:
+    return [
+        *(sys.executable, "-c", _RUN_PYTEST),
+        *("-c", str(Path(__file__).with_name("pytest.ini"))),
+        f"--rootdir={ROOT}",
+        f"--confcutdir={SUITES}",
+        *("-p", "vhil.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider"),
+        f"--vhil-settings={settings_file}",
+        *arguments,
+    ]
+
+
+def pytest_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    environment = {k: v for k, v in inherited.items() if not k.startswith("PYTEST_")}
+    return environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
