@@ -6,6 +6,10 @@ SERVER_UP = (
 )
 ANSWERED = 'INFO:     127.0.0.1:5000 - "POST /v1/completions HTTP/1.1" 200 OK\n'
 STEPS = "".join(f"(TaskRunner pid=2) step:{step} - actor/entropy:0.2\n" for step in (1, 2, 3))
+TIMEOUT = (
+    "[rank0]:[E301 10:10:00.1 ProcessGroupNCCL.cpp:6] [Rank 0] Watchdog caught collective "
+    "operation timeout: WorkNCCL(SeqNum=9, OpType=BROADCAST) ran for 600001 milliseconds\n"
+)
 
 
 def prefixed(prefix, text):
