@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from types import ModuleType
 
 from vhil.errors import ExitCode, VhilError
 
@@ -26,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        command, args = parse(list(sys.argv[1:] if argv is None else argv))
+        return int(command.main(args))
     except VhilError as error:
         print(f"vhil: {error}", file=sys.stderr)
         return error.exit_code
@@ -38,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return ExitCode.USAGE
 
 
-def _dispatch(argv: list[str]) -> int:
+def parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
     parser = argparse.ArgumentParser(
         prog="vhil", description="Hardware-in-the-loop regression harness for vLLM and verl."
     )
@@ -59,4 +61,4 @@ def _dispatch(argv: list[str]) -> int:
     args = parsers[name].parse_intermixed_args(own)
     if passed_on:
         args.pytest_args = passed_on
-    return int(command.main(args))
+    return command, args
