@@ -154,6 +154,14 @@ def test_logs_and_each_nodes_environment_come_back(mixed, cluster):
     until(lambda: not cluster.task_folders())
 
 
+def test_a_warm_parent_is_started_once_a_task_and_not_by_the_survey(mixed):
+    tasks = [log.parts[-3] for log in mixed.stored.folder.glob("logs/*/*/parents/*.log")]
+
+    assert tasks
+    assert len(tasks) == len(set(tasks))
+    assert "survey" not in tasks
+
+
 def test_versions_and_resources_are_checked_before_any_test(shared_rig, cluster):
     rig, site = shared_rig, cluster.root / "b" / "site"
     rig.suite(HANGING)

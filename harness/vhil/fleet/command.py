@@ -98,7 +98,7 @@ class Fleet:
         info = ledger.info
         info.host, info.python, info.packages = f"Ray at {self._address}", "", {}
         ledger.save()
-        settings = settings.model_copy(update={"profile": target.profile})
+        settings = settings.model_copy(update={"profile": target.profile, "dealt": True})
         resource, limits = str(target.plugin.ray_resource), target.profile.limits
         return Job(target.name, resource, limits, settings, parcel, ledger)
 

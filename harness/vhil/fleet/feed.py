@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import cast
 
 import pytest
 
@@ -11,7 +12,7 @@ from vhil.errors import ExitCode, VhilError
 from vhil.fleet.messages import MANIFEST_FILE, Entry
 from vhil.plugin.attempts import RESULT_ATTRIBUTE, rerun_command
 from vhil.plugin.markers import DEMANDS
-from vhil.plugin.planning import engine_group
+from vhil.plugin.planning import Planner, engine_group
 from vhil.plugin.state import RUN, Run
 from vhil.results.folder import read_target, write_file, write_info
 from vhil.results.records import Outcome, Problem
@@ -53,6 +54,8 @@ class Feed:
     def _run_batch(self, session: pytest.Session, batch: list[pytest.Item]) -> bool:
         """Says whether to go on. After a fault of the machine, other devices take the rest."""
         config = session.config
+        planner = config.pluginmanager.get_plugin("vhil-planner")
+        cast(Planner, planner).warm_for(batch)
         for item, following in zip(batch, [*batch[1:], None], strict=True):
             demands = item.stash[DEMANDS]
             most = demands.device_count(config.getoption("vhil_devices"))

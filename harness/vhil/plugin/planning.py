@@ -91,11 +91,15 @@ class Planner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not self._run.settings.dealt:
+            self.warm_for(session.items)
+
+    def warm_for(self, items: list[pytest.Item]) -> None:
         """The warm parents import side by side, while the first tests run."""
         if self._run.collect_only or self._run.settings.cold:
             return
         preloads = set()
-        for item in (item for item in session.items if not self._unmet(item)):
+        for item in (item for item in items if not self._unmet(item)):
             if _fixtures(item) & _LEASING_FIXTURES - {"start_server"}:
                 preloads.add(preload_for(item.stash[DEMANDS].capabilities))
             if "reference" in _fixtures(item):

@@ -30,6 +30,8 @@ class Settings(BaseModel):
     """In place of the profile's."""
     hooks: list[str] = []
     """Start-up hooks for every child, beside the device plugin's. `vhil prove` injects here."""
+    dealt: bool = False
+    """This pytest is on a node of a cluster, and runs only the tests that it is dealt."""
     profile: Profile | None = None
     """In place of the file that `target` names, which a node of a cluster does not have."""
     granted: list[str] | None = None
