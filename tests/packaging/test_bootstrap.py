@@ -12,7 +12,8 @@ from vhil.locations import ROOT
 UV = """#!/bin/sh
 echo "$@" >> calls
 case "$*" in
-  venv*) mkdir -p .venv/bin .venv/lib/python3/site-packages; ln -sf "$REAL_PYTHON" .venv/bin/python;;
+  venv*) mkdir -p .venv/bin .venv/lib/python3/site-packages
+    ln -sf "$REAL_PYTHON" .venv/bin/python;;
   *--editable*) echo 'import sys; print("vhil", *sys.argv[1:]); sys.exit(7)' > .venv/bin/vhil;;
   *) touch .venv/part-$$; test ! -e interrupt;;
 esac
