@@ -53,10 +53,11 @@ def _lend_config_to_activations(module: Any) -> None:
     """In some releases the unpacked kernel cannot run for want of vLLM's config. That is vLLM's
     fault where vLLM chose that kernel, and must not be laid on it where vhil did."""
     in_config = hook("vllm.config:set_current_vllm_config")
-    config = hook("vllm.config:get_current_vllm_config")()
     activations = getattr(module, "_CPU_MOE_ACT_FN", {})
     for name, activation in activations.items():
         if activation.__name__ == "<lambda>" and not hasattr(activation, "__wrapped__"):
+            # There is a config only at the first load, and not when verl reloads.
+            config = hook("vllm.config:get_current_vllm_config")()
             activations[name] = in_config(config)(activation)
 
 
