@@ -102,6 +102,19 @@ def test_the_report_keeps_text_as_text_and_secrets_out(tmp_path, monkeypatch, tw
     assert "env ATEN_CPU_CAPABILITY=avx2 " in report
 
 
+def test_the_report_quotes_the_traceback_behind_the_cause(tmp_path, two_releases):
+    raised = ["Traceback (most recent call last):", '  File "moe.py", line 53', "KeyError: 'silu'"]
+    failed = result("test_a", "failed", line=raised[-1], logs=["engine.log"])
+    log = write_run(tmp_path / "runs" / "1", [failed]) / "engine.log"
+    log.write_text("".join(f"(EngineCore pid=7) {line}\n" for line in [*raised, "Shutting down"]))
+    failure = Trial(point="2", purpose="end", cause=failed.cause, test=failed.nodeid, folder="1")
+    conclusion = Conclusion("2", False, Span(("2",), ("1",)), failure, [], [], None)
+
+    report = markdown(conclusion, two_releases, Journal(tmp_path, {}), resolve_target("cpu"), [])
+
+    assert "\n".join(["```text", *raised, "```"]) in report
+
+
 @pytest.fixture
 def propose(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -65,7 +65,8 @@ class Releases:
         return point
 
     def describe(self, point: str) -> str:
-        return "" if self._distribution == self.package else f"{self._distribution}=={point}"
+        renamed = self._distribution != self.package
+        return f"Installed as {self._distribution}=={point}" if renamed else ""
 
     def _installed(self) -> str:
         if found := installed().get(self._distribution):

@@ -2,23 +2,28 @@
 
 import re
 import shlex
+from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 from vhil.diagnose.bisect.attempts import stack_variables
 from vhil.diagnose.bisect.history import History
 from vhil.diagnose.bisect.journal import Journal, Trial
 from vhil.diagnose.bisect.search import Conclusion, side_of, why_skipped
+from vhil.diagnose.triage import triage_files
 from vhil.locations import ROOT
 from vhil.profiles.choose import Target
 from vhil.results.digest import cause_facts, environment
 from vhil.results.folder import TargetRun, read_target
+from vhil.results.logs import present
 from vhil.results.markdown import code, code_block, table, words
 from vhil.results.merge import merge
-from vhil.results.text import clip, count
+from vhil.results.text import clip, count, printable
 from vhil.secrets import redact, redact_arguments
 
 _MOST_DETAIL = 4000
+_LOG_LINES = 30
 _MOST_ROWS = 60
 # Where a package lies on this machine is of no use upstream, and often holds a user's name.
 _INSTALLED = re.compile(r"/[^\s\"']*/(?:(?:site|dist)-packages|[0-9a-f]{12}\.work/[\w-]+)/")
@@ -44,8 +49,8 @@ def markdown(
         described and code_block(_public(described)),
         "### Cause",
         f"Triaged as {words(_public(cause_facts(failure.cause)))}.",
-        code_block(clip(_public(failure.cause.line), 1000)),
-        detail and "<details><summary>The whole failure</summary>",
+        code_block(clip(_public(_logged(failure, run) or failure.cause.line), _MOST_DETAIL)),
+        detail and "<details><summary>How the test failed</summary>",
         detail and code_block(clip(detail, _MOST_DETAIL)),
         detail and "</details>",
         f"To see it, with {words(where)} installed:",
@@ -95,6 +100,21 @@ def _findings(conclusion: Conclusion, history: History) -> Iterator[str]:
         )
     elif between:
         yield f"What lies between them gave no verdict, and is not ruled out: {names(between)}."
+
+
+def _logged(failure: Trial, run: TargetRun) -> str:
+    """The log's lines up to the cause. A failure's own traceback often shows only its results."""
+    results = [result for result in run.results if result.nodeid == failure.test]
+    logs = [run.folder / log for result in results for log in present(result, run.folder)]
+    found = triage_files([log for log in logs if log.suffix == ".log"])
+    if not (found.file and found.line and failure.cause and failure.cause.line):
+        return ""
+    if not redact(found.message).startswith(failure.cause.line):
+        return ""
+    with Path(found.file).open("rb") as log:
+        lines = deque(islice(log, found.line_number), _LOG_LINES)
+    prefix = found.line.removesuffix(found.message)
+    return "".join(printable(line.decode(errors="replace")).removeprefix(prefix) for line in lines)
 
 
 def _environment(run: TargetRun, target: Target) -> Iterator[list[str]]:
