@@ -103,11 +103,13 @@ def _question(history: History, test: str, target: Target) -> dict[str, str]:
     folder = _file(test) if _file(test).is_dir() else _file(test).parent
     files = filter(Path.is_file, sorted(folder.glob("*.py")))
     packages = stack_packages(target.profile.environment.get("PYTHONPATH"))
+    # A new commit in vhil's own checkout must not cost hours of runs, unless it changes the test.
+    varying = (history.module, "vhil")
     return {
         "range": str([history.package, history.good, history.bad]),
         "test": str([test, *map(Path.read_bytes, files)]),
         "target": str([target.name, target.profile]),
-        "stack": str({name: found for name, found in packages.items() if name != history.module}),
+        "stack": str({n: found for n, found in packages.items() if n not in varying}),
         "variables": str(stack_variables()),
         "driver": str(target.plugin.versions()),
     }
