@@ -41,6 +41,12 @@ def test_an_unreachable_cluster_is_on_record_as_the_machines_fault(form, tmp_pat
     assert read_target(tmp_path / "cuda").info.packages == {}
 
 
+def test_auto_is_the_address_in_the_environment(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://head:10001")
+
+    assert parse_address("auto") == parse_address("ray://head:10001")
+
+
 def test_only_the_driver_imports_ray():
     code = (
         "import sys, vhil.cli.run, vhil.fleet.command, vhil.fleet.feed; exit('ray' in sys.modules)"

@@ -1,6 +1,7 @@
 """Checks a cluster's address before Ray is given it, since Ray retries a bad one for minutes."""
 
 import ipaddress
+import os
 import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -33,6 +34,8 @@ class Address:
 
 
 def parse_address(text: str) -> Address:
+    if text == "auto":
+        text = os.environ.get("RAY_ADDRESS") or text
     if text == "auto":
         return Address(text)
     location = text.removeprefix(_CLIENT)

@@ -1,7 +1,9 @@
 """The process that joins the cluster. Ray may hang it or end it, so it is not `vhil run` itself."""
 
+import io
 import os
 import signal
+import sys
 from multiprocessing.connection import Connection
 
 from vhil.errors import ExitCode, VhilError
@@ -19,6 +21,8 @@ def main(descriptor: int) -> int:
     """
     die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.set_inheritable(descriptor, False)
     channel = Connection(descriptor)
     try:

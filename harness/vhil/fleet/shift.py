@@ -184,9 +184,7 @@ class Shift:
         elif status == pytest.ExitCode.TESTS_FAILED and info and info.finished:
             self.halts_the_job = self.state is State.READY  # As -x and --maxfail ask.
         elif self.batch:
-            crash = Cause(
-                kind="crash", line=f"the pytest process that ran this test died: {ending}"
-            )
+            crash = Cause(kind="crash", line=f"{ending} while it ran this test")
             result = self._cut_short(Outcome.FAILED, crash)
             self._ledger.record(result)
             self._tick_off(result.nodeid)
