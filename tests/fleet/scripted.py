@@ -1,6 +1,6 @@
 """A cluster in memory, for what is slow or impossible to stage on a real one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vhil.fleet.cluster import Member
 from vhil.fleet.dispatch import dispatch
@@ -144,8 +144,12 @@ class ScriptedCluster:
             Member(m.name, m.name, {self.resource: m.offered}) for m in self.machines if m.alive
         ]
 
-    def ask(self, node_id, function):
-        return lambda: function()
+    def ask(self, node_id, function, order=None):
+        if order is None:
+            return lambda: function()
+        task = ScriptedTask(self, 0, [node_id])
+        task.place()
+        return lambda: replace(task.begin(order), status=0)
 
     def request(self, resource, count, node_ids):
         return ScriptedTask(self, count, node_ids)

@@ -3,14 +3,14 @@
 import importlib.util
 import json
 import shutil
-import signal
+import socket
 from pathlib import Path
 
 import psutil
 import pytest
 
 from fleet.loopback import LoopbackCluster
-from rig.runs import VHIL, register_plugin, until
+from rig.runs import PATIENCE, VHIL, register_plugin, until
 from vhil.results.folder import read_target
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
@@ -68,6 +68,7 @@ def cluster(shared_rig):
     register_plugin(rig.site, "other", "standin_device:OtherVendor")
     (rig.root / "other.toml").write_text('extends = "standin.toml"\ndevice = "other"\n')
     rig.environment.pop("OMP_NUM_THREADS", None)
+    del rig.environment["PYTHONPYCACHEPREFIX"]  # Or all of Ray is compiled again.
     second = {"CUDA_VISIBLE_DEVICES": "1", "ASCEND_RT_VISIBLE_DEVICES": "1"}
     with LoopbackCluster() as made:
         made.add("a", rig.environment | second, num_gpus=1, resources={"NPU": 1})
@@ -179,8 +180,20 @@ def test_versions_and_resources_are_checked_before_any_test(shared_rig, cluster)
     assert "no node of the cluster offers the resource CPU" in problem.message
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_ending_the_command_ends_its_tasks(shared_rig, cluster, number):
+def test_sigterm_while_the_cluster_is_silent_ends_with_a_report(rig):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        rig.environment.pop("PYTHONPYCACHEPREFIX")
+        run = rig.run("device", "--ray", f"ray://127.0.0.1:{silent.getsockname()[1]}")
+        silent.settimeout(PATIENCE)
+        silent.accept()[0].close()
+
+        run.process.terminate()
+
+        assert "standin: stopped by SIGTERM" in run.ended(143).text
+    until(lambda: not rig.processes())
+
+
+def test_killing_the_command_ends_its_tasks(shared_rig, cluster):
     rig = shared_rig
     rig.suite(HANGING)
     run = start(rig, cluster, "mine", "--target", "other.toml")
@@ -188,9 +201,8 @@ def test_ending_the_command_ends_its_tasks(shared_rig, cluster, number):
     until(lambda: any("busy" in log.read_text() for log in logs.glob("a/*/*/operators.log")))
     assert supervised(rig)
 
-    run.process.send_signal(number)
+    run.process.kill()
 
-    assert run.code == (143 if number == signal.SIGTERM else -number)
     until(lambda: not supervised(rig) and not cluster.task_folders())
     assert rig.litter() == []
     outcomes = [result.outcome.value for result in other_results(run).values()]

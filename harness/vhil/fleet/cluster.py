@@ -54,9 +54,10 @@ class Cluster:
         ]
         return sorted(members, key=lambda member: member.name)
 
-    def ask(self, node_id: str, function: Callable[[], Any]) -> Any:
+    def ask(self, node_id: str, function: Callable[..., Any], *args: Any) -> Any:
+        """The call holds no resource, so a busy node answers it at once."""
         options = {"num_cpus": 0, "max_retries": 0, "label_selector": {_NODE_ID: node_id}}
-        return self._ray.remote(function).options(**options).remote()
+        return self._ray.remote(function).options(**options).remote(*args)
 
     def request(self, resource: str, count: int, node_ids: Collection[str]) -> Any:
         """A task, which Ray starts once one of the nodes has that much free."""

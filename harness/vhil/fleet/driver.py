@@ -6,7 +6,7 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 
-from vhil.errors import ExitCode, VhilError
+from vhil.errors import ExitCode, MachineFault, UsageError, VhilError
 from vhil.fleet.address import Address
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.dispatch import dispatch
@@ -38,6 +38,12 @@ def main(descriptor: int) -> int:
     except VhilError as error:
         channel.send(error)
         return error.exit_code
+    except BrokenPipeError:
+        channel.send(UsageError("the run's output was closed, so it stopped."))
+        return ExitCode.USAGE
+    except ConnectionError as error:
+        channel.send(MachineFault(f"lost the connection to the Ray cluster: {error}"))
+        return ExitCode.MACHINE
     except (KeyboardInterrupt, EOFError):
         return ExitCode.INTERRUPTED
     channel.send(None)

@@ -1,7 +1,7 @@
 """Before any test starts: checks each node's versions, and has it describe itself and plan."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from vhil.errors import ExitCode
 from vhil.fleet.cluster import Cluster, Member
 from vhil.fleet.jobs import SILENCE_SECONDS, Job, Site
 from vhil.fleet.messages import Entry, Lost, News
+from vhil.fleet.task import plan_only
 from vhil.fleet.versions import differences, make_probe
 from vhil.process.linux import describe_exit
 from vhil.results.completeness import stack_of
@@ -25,7 +26,6 @@ _SILENT = Lost(f"it gave no answer in {SILENCE_SECONDS:g} s")
 class _Visit:
     job: Job
     member: Member
-    task: Any = None
     info: RunInfo | None = None
     entries: list[Entry] | None = None
     problems: list[Problem] = field(default_factory=list)
@@ -61,12 +61,9 @@ def survey(cluster: Cluster, jobs: Sequence[Job]) -> None:
 def _compare_versions(cluster: Cluster, visits: list[_Visit]) -> None:
     probe = make_probe()
     calls = {node: cluster.ask(node, probe) for node in {visit.member.id for visit in visits}}
-    ours, deadline = probe(), time.monotonic() + SILENCE_SECONDS
-    answers: dict[Any, Any] = {}
-    while (waiting := set(calls.values()) - answers.keys()) and time.monotonic() < deadline:
-        answers |= cluster.answers(waiting, 1.0)
+    ours, answers = probe(), _gather(cluster, calls.values())
     for visit in visits:
-        theirs = answers.get(calls[visit.member.id], _SILENT)
+        theirs = answers[calls[visit.member.id]]
         if isinstance(theirs, Lost):
             visit.fail(theirs.reason)
         elif unlike := differences(ours, theirs):
@@ -75,33 +72,26 @@ def _compare_versions(cluster: Cluster, visits: list[_Visit]) -> None:
 
 
 def _inspect(cluster: Cluster, visits: list[_Visit]) -> None:
-    """These tasks hold no device, so a busy node is surveyed at once."""
-    calls = {}
-    for visit in visits:
-        visit.task = cluster.request(visit.job.resource, 0, [visit.member.id])
-        calls[cluster.call(visit.task, "begin", visit.job.order())] = visit
+    calls = {cluster.ask(v.member.id, plan_only, v.job.order()): v for v in visits}
+    for call, answer in _gather(cluster, calls).items():
+        if isinstance(answer, Lost):
+            calls[call].fail(answer.reason)
+        else:
+            _hear(calls[call], answer)
+
+
+def _gather(cluster: Cluster, calls: Collection[Any]) -> dict[Any, Any]:
+    answers: dict[Any, Any] = {}
     deadline = time.monotonic() + SILENCE_SECONDS
-    while calls and time.monotonic() < deadline:
-        for call, answer in cluster.answers(calls, 1.0).items():
-            visit = calls.pop(call)
-            if isinstance(answer, Lost):
-                visit.fail(answer.reason)
-            elif not _hear(visit, answer):
-                calls[cluster.call(visit.task, "finish")] = visit
-    for visit in calls.values():
-        visit.fail(_SILENT.reason)
-    for visit in visits:
-        cluster.end(visit.task)
+    while (waiting := set(calls) - answers.keys()) and time.monotonic() < deadline:
+        answers |= cluster.answers(waiting, 1.0)
+    return {call: answers.get(call, _SILENT) for call in calls}
 
 
-def _hear(visit: _Visit, news: News) -> bool:
-    """Says whether the visit is over."""
+def _hear(visit: _Visit, news: News) -> None:
     ledger, name = visit.job.ledger, f"{visit.member.name}/survey"
     ledger.store_logs(name, news.logs)
-    if news.manifest is not None:
-        visit.entries = news.manifest
-    if news.status is None:
-        return False
+    visit.entries = news.manifest
     if news.info:
         visit.info = RunInfo.model_validate_json(news.info)
         visit.problems += visit.info.problems
@@ -110,8 +100,7 @@ def _hear(visit: _Visit, news: News) -> bool:
         if news.status == pytest.ExitCode.USAGE_ERROR:
             visit.fail(f"pytest refused to start:\n{words}", ExitCode.USAGE)
         else:
-            visit.fail(f"pytest {describe_exit(news.status)}:\n{words}")
-    return True
+            visit.fail(f"pytest {describe_exit(news.status or 0)}:\n{words}")
 
 
 def _conclude(job: Job, visits: list[_Visit]) -> None:

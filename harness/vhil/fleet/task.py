@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterable
+from io import FileIO
 from pathlib import Path
 
 from vhil.fleet.messages import (
@@ -42,7 +43,7 @@ class Task:
 
     def begin(self, order: Order) -> News:
         top = Path(tempfile.mkdtemp(prefix="vhil-task-")).resolve()
-        in_use = _remove_when_closed(top)
+        self._keeps_folder = _remove_when_closed(top)
         working_folder, paths = unpack(order.parcel, top / "files")
         settings = json.loads(order.settings) | {"report_dir": str(top / "run")}
         (top / SETTINGS_FILE).write_text(json.dumps(settings))
@@ -69,7 +70,7 @@ class Task:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs, in_use],
+                pass_fds=[theirs, self._keeps_folder.fileno()],
                 start_new_session=True,
             )
         os.close(theirs)
@@ -112,6 +113,18 @@ class Task:
         return news
 
 
+def plan_only(order: Order) -> News:
+    """All the news of a pytest that is dealt no test."""
+    task = Task()
+    news = task.begin(order)
+    while news.status is None:
+        later = task.finish()
+        news.logs += later.logs
+        news.manifest = news.manifest if later.manifest is None else later.manifest
+        news.info, news.status = later.info, later.status
+    return news
+
+
 def in_order(device_ids: Iterable[str]) -> list[str]:
     """Ray takes them from a set, and some runtimes see no device unless the ids ascend."""
     return sorted(device_ids, key=lambda device_id: (len(device_id), device_id))
@@ -131,8 +144,8 @@ def _node_environment() -> dict[str, str]:
     return {name: value for name, _, value in pairs if name and not name.startswith("RAY_")}
 
 
-def _remove_when_closed(folder: Path) -> int:
-    """Returns a descriptor. The folder goes when the last process that holds it has ended."""
+def _remove_when_closed(folder: Path) -> FileIO:
+    """The folder goes when no process has this open any more, however they ended."""
     theirs, ours = os.pipe()
     subprocess.run(
         ["/bin/sh", "-c", _JANITOR, str(folder)],
@@ -143,4 +156,4 @@ def _remove_when_closed(folder: Path) -> int:
         check=True,
     )
     os.close(theirs)
-    return ours
+    return FileIO(ours, "w")
