@@ -32,8 +32,9 @@ def make_probe() -> Callable[[], Versions]:
             found["vhil"] = importlib.metadata.version("vhil")
             source = importlib.import_module("vhil.fleet.versions").source_digest()
             found["vhil"] += f" (source {source})"
-        except ImportError:
-            pass
+        except ImportError as error:
+            if "vhil" in found:
+                found["vhil"] += f" ({error})"
         return found
 
     return probe
