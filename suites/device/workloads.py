@@ -10,6 +10,7 @@ import torch
 import torch.multiprocessing  # Teaches connections to send a tensor as a handle.
 
 from vhil import child_context
+from vhil.stack.attach import member
 from vhil.stack.digests import digest
 from vhil.stack.replays import count_replays
 
@@ -136,6 +137,7 @@ def replay_moe_block(seed: int) -> tuple[list[float], float, int]:
     # The default loops over experts on the host, which no graph can hold.
     config._experts_implementation = "batched_mm"
     block = Qwen3MoeSparseMoeBlock(config).requires_grad_(False)
+    member(block.experts, "gate_up_proj")  # transformers 4 has only the loop.
     for parameter in block.parameters():
         parameter.normal_(std=parameter.shape[-1] ** -0.5)
     block.to(device, dtype)
