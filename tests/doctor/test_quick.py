@@ -114,6 +114,14 @@ def test_a_lease_folder_private_to_a_container(monkeypatch, tmp_path, root, moun
     assert host.lease_folder(shared=False).status == "ok"
 
 
+@pytest.mark.parametrize(("mode", "status"), [(0o777, "ok"), (0o1777, "warn")])
+def test_a_sticky_lease_folder(monkeypatch, tmp_path, mode, status):
+    monkeypatch.setattr(host, "_in_container", lambda: False)
+    monkeypatch.setenv("VHIL_LEASE_DIR", str(tmp_path))
+    tmp_path.chmod(mode)
+    assert host.lease_folder(shared=True).status == status
+
+
 def test_a_lease_folder_that_cannot_be_made(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("VHIL_LEASE_DIR", str(tmp_path / "file" / "leases"))

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import stat
 import tempfile
 from pathlib import Path
 
@@ -113,6 +114,9 @@ def lease_folder(shared: bool) -> Check:
             f"{folder} looks private to this container, so jobs in others will not see its leases",
             "Mount one folder of the host into every container, and point VHIL_LEASE_DIR at it.",
         )
+    if shared and folder.is_dir() and folder.stat().st_mode & stat.S_ISVTX:
+        detail = f"{folder} has the sticky bit, so other users cannot lease there"
+        return Check(name, "warn", detail, "Give it mode 0777.")
     return Check(name, "ok", str(folder))
 
 
