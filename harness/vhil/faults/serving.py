@@ -9,7 +9,7 @@ from vhil.faults.registry import fault, replacing, witness
 _TOOL_CALL = "serving/test_tool_calls.py::test_tool_call_beside_an_idle_rank"
 
 
-@fault("D1", _TOOL_CALL, r"^crash|Segmentation|SIGSEGV|answered 500")
+@fault("D1", _TOOL_CALL, r"^crash|Segmentation|Segfault|SIGSEGV|answered 500")
 def idle_rank_crashes_under_the_server() -> None:
     """An idle rank reads unmapped memory in its dummy batch (vllm#26897)."""
 
