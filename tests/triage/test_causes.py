@@ -61,6 +61,7 @@ KINDS = {
     "bad-config": ["ValueError: Total number of attention heads (14) must be divisible by 4."],
     "python-error": [
         "AttributeError: 'NoneType' object has no attribute 'shape'",
+        "RuntimeError: self.storage_offset() must be divisible by 4 to view Byte as Float",
         "AssertionError",
         "widgets.Overheated: nobody has seen this one before",
         "struct.error: unpack requires a buffer of 4 bytes",
