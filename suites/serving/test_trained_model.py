@@ -9,8 +9,8 @@ from vhil import assert_matches
 # Each question, and what a sane answer holds.
 QUESTIONS = {
     "What is the capital of France?": r"Paris",
-    "Which planet do we live on?": r"Earth",
-    "请重复这个词：你好": r"[\u4e00-\u9fff]{2}",  # noqa: RUF001
+    "What is the largest planet in the solar system?": r"Jupiter",
+    "中国的首都是哪里？": r"[\u4e00-\u9fff]{2}",  # noqa: RUF001
 }
 
 
