@@ -89,11 +89,14 @@ def test_leaks_fail_the_run_even_from_a_child_that_was_kept_for_sharing(rig, wor
 
     run = rig.run("mine", "-n", workers).ended(1)
 
-    assert [run[name].cause.kind for name in ("own_child", "last")] == ["leak", "leak"]
+    # An xdist worker learns that a test was its last only after reporting it.
+    early, late = (["own_child"], 2) if workers else (["own_child", "last"], 1)
+    assert [run[name].cause.kind for name in early] == ["leak"] * len(early)
     assert (run["innocent"].outcome, run["innocent"].devices) == ("passed", ["dev2"])
-    [problem] = run.stored.info.problems
-    assert problem.exit_code == 1
-    assert "test_shared_child used last leaked: dev1 holds 3900 MB more" in problem.message
+    problems = run.stored.info.problems
+    assert [problem.exit_code for problem in problems] == [1] * late
+    assert "test_shared_child used last leaked: dev1 holds 3900 MB more" in problems[-1].message
+    assert ("test_last used last leaked: dev3" in problems[0].message) == bool(workers)
 
 
 def test_a_strangers_device_is_waited_for(rig):
