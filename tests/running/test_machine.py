@@ -96,7 +96,7 @@ def test_leaks_fail_the_run_even_from_a_child_that_was_kept_for_sharing(rig, wor
     problems = run.stored.info.problems
     assert [problem.exit_code for problem in problems] == [1] * late
     assert "test_shared_child used last leaked: dev1 holds 3900 MB more" in problems[-1].message
-    assert ("test_last used last leaked: dev3" in problems[0].message) == bool(workers)
+    assert ("test_last used last leaked: dev2" in problems[0].message) == bool(workers)
 
 
 def test_a_strangers_device_is_waited_for(rig):
