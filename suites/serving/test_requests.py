@@ -1,10 +1,12 @@
-"""Chat and completion against a stock `vllm serve`, streamed and not."""
+"""Chat and completion against `vllm serve`, streamed and not."""
 
 import pytest
 
 from vhil import assert_matches, prompts
 
-pytestmark = pytest.mark.premerge
+pytestmark = pytest.mark.parametrize(
+    "setup", ["warm", pytest.param("stock", marks=pytest.mark.nightly)]
+)
 
 TOKENS = 32
 MESSAGE = "Hello there. 你好。"
@@ -16,8 +18,8 @@ def model(models):
 
 
 @pytest.fixture
-def server(start_server, model):
-    return start_server(model)
+def server(start_server, model, setup):
+    return start_server(model, stock=setup == "stock")
 
 
 def both_ways(server, prompt):

@@ -8,12 +8,13 @@ import pytest
 from vhil import assert_matches, prompts
 
 
-@pytest.mark.premerge
 @pytest.mark.devices(2)
-def test_tool_call_beside_an_idle_rank(start_server, models, reference, target, record):
+@pytest.mark.parametrize("setup", ["warm", pytest.param("stock", marks=pytest.mark.nightly)])
+def test_tool_call_beside_an_idle_rank(start_server, models, reference, target, record, setup):
     model = models.moe()
     server = start_server(
         model,
+        stock=setup == "stock",
         data_parallel=2,
         mode="full" if "graphs" in target.capabilities else "eager",
         enable_expert_parallel="expert_parallel" in target.capabilities,

@@ -1,4 +1,4 @@
-"""The supervisor's handle on a stock `vllm serve`."""
+"""The supervisor's handle on a `vllm serve`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from vhil.bench.bench import Bench
 from vhil.bench.workloads import Workload, locate
 from vhil.stack.engine_spec import EngineSpec
+from vhil.stack.preload import ENGINE
 
 
 class Server:
@@ -13,7 +14,7 @@ class Server:
         __tracebackhide__ = True
         self._bench = bench
         self._test_folder = test_folder
-        tenant = bench.share(("server", spec), lambda: bench.start("server", stock=True))
+        tenant = bench.share(("server", spec), lambda: bench.start("server", ENGINE, spec.stock))
         tenant.reusable = not bench.cold
         self._child = tenant.child
         if tenant.state is None:

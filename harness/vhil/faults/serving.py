@@ -1,4 +1,4 @@
-"""Faults under a stock `vllm serve`."""
+"""Faults under `vllm serve`."""
 
 import ctypes
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from vhil.faults.dummy_batches import before_each_dummy_batch
 from vhil.faults.registry import fault, replacing, witness
 
-_TOOL_CALL = "serving/test_tool_calls.py::test_tool_call_beside_an_idle_rank"
+_TOOL_CALL = "serving/test_tool_calls.py::test_tool_call_beside_an_idle_rank[warm]"
 
 
 @fault("D1", _TOOL_CALL, r"^crash|Segmentation|Segfault|SIGSEGV|answered 500")
@@ -21,7 +21,7 @@ def idle_rank_crashes_under_the_server() -> None:
     before_each_dummy_batch(crash)
 
 
-@fault("serving", "serving/test_requests.py::test_completion", r"streamed")
+@fault("serving", "serving/test_requests.py::test_completion[warm]", r"streamed")
 def stream_drops_a_token() -> None:
     """A streamed answer lacks its first piece of text."""
 

@@ -73,12 +73,12 @@ def start_engine(request: pytest.FixtureRequest) -> Callable[..., Engine]:
 
 @pytest.fixture
 def start_server(request: pytest.FixtureRequest) -> Callable[..., Server]:
-    """`start_server(model, ...)`: a stock `vllm serve`, with the options of `start_engine`."""
+    """`start_server(model, stock=True, ...)`: `vllm serve`, with `start_engine`'s options."""
     bench = _bench(request)
 
     def start(model: Model, **options: Any) -> Server:
         __tracebackhide__ = True
-        return Server(bench, specify(bench, model, {**options, "stock": True}), request.path.parent)
+        return Server(bench, specify(bench, model, {"stock": True, **options}), request.path.parent)
 
     return start
 

@@ -100,7 +100,7 @@ class Planner:
             return
         preloads = set()
         for item in (item for item in items if not self._unmet(item)):
-            if _fixtures(item) & _LEASING_FIXTURES - {"start_server"}:
+            if _fixtures(item) & _LEASING_FIXTURES:
                 preloads.add(preload_for(item.stash[DEMANDS].capabilities))
             if "reference" in _fixtures(item):
                 preloads.add(TRANSFORMERS)

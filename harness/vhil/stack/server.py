@@ -1,8 +1,10 @@
 """Launches `vllm serve` as a user would, and holds a client of it."""
 
 import json
+import multiprocessing
+import os
+import runpy
 import socket
-import subprocess
 import sys
 import time
 from typing import Any
@@ -16,25 +18,19 @@ from vhil.stack.engine_spec import EngineSpec
 from vhil.stack.loopback import LOOPBACK, confine_stores
 
 _MODEL_NAME = "under-test"
+_CLI = "vllm.entrypoints.cli.main"
 
 
 class LiveServer:
     def __init__(self, spec: EngineSpec) -> None:
-        confirm_devices()
         confine_stores()
         port, began = _free_port(), time.monotonic()
-        arguments = spec.arguments(current().worker.engine_arguments())
-        command = [
-            sys.executable,
-            "-m",
-            "vllm.entrypoints.cli.main",
-            "serve",
-            arguments.pop("model"),
-        ]
-        arguments |= {"host": LOOPBACK, "port": port, "served_model_name": _MODEL_NAME}
-        command += [flag for name, value in arguments.items() for flag in _flags(name, value)]
-        print(*command, flush=True)
-        self._process = subprocess.Popen(command)
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(spec, port)
+        )
+        self._process.start()
+        # After the fork, since this may start the vendor's runtime.
+        confirm_devices()
         self._client = openai.OpenAI(
             base_url=f"http://{LOOPBACK}:{port}/v1",
             api_key="none",
@@ -43,7 +39,7 @@ class LiveServer:
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
         while not self._answers():
-            if (code := self._process.poll()) is not None:
+            if (code := self._process.exitcode) is not None:
                 raise RuntimeError(f"vllm serve {describe_exit(code)} as it started")
             time.sleep(0.2)
         self._start_seconds = time.monotonic() - began
@@ -60,6 +56,25 @@ class LiveServer:
         except openai.APIConnectionError:
             return False
         return True
+
+
+def _serve(spec: EngineSpec, port: int) -> None:
+    # Where forking is unsafe, this child is a new interpreter, with nothing to save.
+    warm = not spec.stock and "vllm" in sys.modules
+    # Any further API server would be spawned, and import everything again.
+    arguments = {"api_server_count": 1} if warm else {}
+    arguments |= spec.arguments(current().worker.engine_arguments())
+    options = {**arguments, "host": LOOPBACK, "port": port, "served_model_name": _MODEL_NAME}
+    command = ["serve", str(options.pop("model"))]
+    command += [flag for name, value in options.items() for flag in _flags(name, value)]
+    print("vllm", *command, flush=True)
+    if not warm:
+        os.execv(sys.executable, [sys.executable, "-m", _CLI, *command])
+    from vhil.stack.shortcuts import take_shortcuts
+
+    take_shortcuts(eager=spec.mode == "eager")
+    sys.argv[1:] = command
+    runpy.run_module(_CLI, run_name="__main__")
 
 
 def _flags(name: str, value: Any) -> list[str]:
