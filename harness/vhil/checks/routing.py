@@ -39,14 +39,14 @@ def assert_routed(routing: Routing, dtype: str, calls: list[Routed], record: Rec
         raise Mismatch("the router was not called")
     for call in calls:
         _check_ids(routing, call)
-    finite = [_finite_rows(call) for call in calls]
-    noises = [_noise(routing, call, _rounding(dtype)) for call in finite]
+    scored = [(call, _scores(routing, call.logits, _exact)) for call in map(_finite_rows, calls)]
+    noises = [_noise(routing, call, scores, _rounding(dtype)) for call, scores in scored]
     score_slack, weight_limit = _NOISE_MULTIPLE[dtype] * np.max(noises, axis=0)
     # Weights first: they are those of the experts chosen, so a known wrong choice hides nothing.
-    for call in finite:
-        _check_weights(routing, call, weight_limit, record)
-    for call in finite:
-        _check_choice(routing, call, score_slack)
+    for call, scores in scored:
+        _check_weights(call, _weights(routing, call, scores, _exact), weight_limit, record)
+    for call, scores in scored:
+        _check_choice(routing, call, _choice_scores(call, scores, _exact), score_slack)
 
 
 def _scores(routing: Routing, logits: Floats, rounded: Rounding) -> Floats:
@@ -57,14 +57,13 @@ def _scores(routing: Routing, logits: Floats, rounded: Rounding) -> Floats:
     return rounded(np.exp(rounded(logits - log_total)))
 
 
-def _choice_scores(routing: Routing, call: Routed, rounded: Rounding) -> Floats:
+def _choice_scores(call: Routed, scores: Floats, rounded: Rounding) -> Floats:
     """The bias sways the choice, and is no part of the weights."""
-    scores = _scores(routing, call.logits, rounded)
     return scores if call.bias is None else rounded(scores + rounded(call.bias))
 
 
-def _weights(routing: Routing, call: Routed, rounded: Rounding) -> Floats:
-    weights = np.take_along_axis(_scores(routing, call.logits, rounded), call.ids, axis=1)
+def _weights(routing: Routing, call: Routed, scores: Floats, rounded: Rounding) -> Floats:
+    weights = np.take_along_axis(scores, call.ids, axis=1)
     if routing.renormalize:
         weights = rounded(weights / rounded(weights.sum(axis=1, keepdims=True)))
     return rounded(weights * routing.scale)
@@ -89,13 +88,14 @@ def _share_of_largest(errors: Floats, values: Floats) -> Floats:
     return shares
 
 
-def _noise(routing: Routing, call: Routed, rounded: Rounding) -> tuple[float, float]:
-    noise = []
-    for quantity in (_choice_scores, _weights):
-        exact = quantity(routing, call, _exact)
-        errors = _share_of_largest(quantity(routing, call, rounded) - exact, exact)
-        noise.append(float(errors.max(initial=0)))
-    return noise[0], noise[1]
+def _noise(routing: Routing, call: Routed, scores: Floats, rounded: Rounding) -> list[float]:
+    """Of the scores that choose, and of the weights."""
+    coarse = _scores(routing, call.logits, rounded)
+    pairs = [
+        (_choice_scores(call, coarse, rounded), _choice_scores(call, scores, _exact)),
+        (_weights(routing, call, coarse, rounded), _weights(routing, call, scores, _exact)),
+    ]
+    return [float(_share_of_largest(noisy - exact, exact).max(initial=0)) for noisy, exact in pairs]
 
 
 def _finite_rows(call: Routed) -> Routed:
@@ -118,9 +118,8 @@ def _check_ids(routing: Routing, call: Routed) -> None:
     _refuse(call, repeated.any(axis=1), "has the same expert twice")
 
 
-def _check_choice(routing: Routing, call: Routed, relative_slack: float) -> None:
+def _check_choice(routing: Routing, call: Routed, scores: Floats, relative_slack: float) -> None:
     __tracebackhide__ = True
-    scores = _choice_scores(routing, call, _exact)
     slack = relative_slack * np.abs(scores).max(axis=1, keepdims=True)
     chosen = np.zeros(scores.shape, dtype=bool)
     np.put_along_axis(chosen, call.ids, True, axis=1)
@@ -142,9 +141,8 @@ def _check_choice(routing: Routing, call: Routed, relative_slack: float) -> None
     _refuse(call, passed_over.any(axis=1), "passed over a better expert")
 
 
-def _check_weights(routing: Routing, call: Routed, limit: float, record: Record) -> None:
+def _check_weights(call: Routed, expected: Floats, limit: float, record: Record) -> None:
     __tracebackhide__ = True
-    expected = _weights(routing, call, _exact)
     errors = _share_of_largest(call.weights - expected, expected)
     record.measure("weight_error", errors.max(initial=0), limit=float(limit))
     if (wrong := np.flatnonzero(~(errors <= limit).all(axis=1))).size:
