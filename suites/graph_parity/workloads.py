@@ -13,6 +13,7 @@ from vhil.stack.routers import moe_entries
 
 # What torch.compile relies on: the declared mutations and aliases, and the fake kernel's shapes.
 _CHECKS = ("test_schema", "test_faketensor")
+_LAYER_OPERATOR = "moe_forward"
 
 
 class _CheckingMoeOperators(TorchDispatchMode):
@@ -32,6 +33,8 @@ class _CheckingMoeOperators(TorchDispatchMode):
             return
         context = hook("vllm.forward_context:get_forward_context")()
         self.findings[operator.name()] = ""
+        if _LAYER_OPERATOR in operator.name():
+            _randomise([*args, *kwargs.values()])
         # Only operators with a fake kernel are ever traced; the rest run inside those.
         for test in _CHECKS if operator.namespace == "vllm" else _CHECKS[:1]:
             before = dict(vars(context))  # A call moves the context on to the next layer.
@@ -55,9 +58,17 @@ def check_moe_operators(worker: Any) -> dict[str, str]:
             setattr(owner, name, _checked_first(checking, operator.default, entry))
     with checking:
         worker.execute_dummy_batch()
-    if not any("moe_forward" in name for name in checking.findings):
-        raise missing("moe_forward operator in its MoE layers")
+    if not any(_LAYER_OPERATOR in name for name in checking.findings):
+        raise missing(f"{_LAYER_OPERATOR} operator in its MoE layers")
     return checking.findings
+
+
+def _randomise(activations: list[Any]) -> None:
+    """A dummy batch's activations may be all zero or NaN, and a write to those can go unseen."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in activations:
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            tensor.copy_(torch.randn(tensor.shape, generator=generator, device="cpu"))
 
 
 def _checked_first(
