@@ -116,6 +116,8 @@ class KnownIssue(Section):
     versions: Annotated[Text, AfterValidator(_version_range)]
     cause: Annotated[Text, AfterValidator(_pattern)]
     note: str = ""
+    read_from_source: bool = False
+    """Nobody has seen this failure on a device yet: it follows from upstream's source."""
 
     def applies(self, nodeid: str, packages: Mapping[str, Package]) -> bool:
         package = packages.get(self.package)
