@@ -12,10 +12,10 @@ steps:
     command: &run |
       git config --global --add safe.directory "$$PWD"
       git clone --depth 1 "$VHIL_GIT_URL" .vhil
-      pip install --no-deps --no-build-isolation .
+      .vhil/scripts/ci-cann pip install --no-deps --no-build-isolation .
       pip install ./.vhil
       export VHIL_CI_BASE="$${BUILDKITE_PULL_REQUEST_BASE_BRANCH:+origin/$$BUILDKITE_PULL_REQUEST_BASE_BRANCH}"
-      exec .vhil/scripts/ci-run "${VHIL_TIER:-premerge}" "$$VHIL_CI_TARGET"
+      exec .vhil/scripts/ci-cann .vhil/scripts/ci-run "${VHIL_TIER:-premerge}" "$$VHIL_CI_TARGET"
     plugins:
       - docker#v5.12.0:
           image: $VHIL_CUDA_IMAGE
@@ -40,7 +40,8 @@ steps:
       - docker#v5.12.0:
           image: $VHIL_ASCEND_IMAGE
           runtime: ascend
-          environment: [ASCEND_VISIBLE_DEVICES=0-7]
+          # A chip goes to one container at a time, so each agent names its own in its environment.
+          environment: [ASCEND_VISIBLE_DEVICES]
           shm-size: 16g
           propagate-environment: true
           chown: true

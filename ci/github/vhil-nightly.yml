@@ -42,7 +42,8 @@ jobs:
             devices: --gpus all
           - target: ascend
             image: ${{ vars.VHIL_ASCEND_IMAGE }}
-            devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES=0-7
+            # A chip goes to one container at a time, so each runner names its own in its .env file.
+            devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES
     name: ${{ matrix.target }} ${{ matrix.shard }}/2
     runs-on: [self-hosted, "${{ matrix.target }}"]
     timeout-minutes: 300
@@ -66,9 +67,9 @@ jobs:
       - name: Install the commit under test, and vhil
         run: |
           git config --global --add safe.directory "$PWD"
-          pip install --no-deps --no-build-isolation .
+          .vhil/scripts/ci-cann pip install --no-deps --no-build-isolation .
           pip install ./.vhil
-      - run: .vhil/scripts/ci-run nightly ${{ matrix.target }}
+      - run: .vhil/scripts/ci-cann .vhil/scripts/ci-run nightly ${{ matrix.target }}
         env:
           VHIL_CI_SHARD: ${{ matrix.shard }}/2
       - uses: actions/upload-artifact@v4

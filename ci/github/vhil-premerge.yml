@@ -22,7 +22,8 @@ jobs:
             devices: --gpus all
           - target: ascend
             image: ${{ vars.VHIL_ASCEND_IMAGE }}
-            devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES=0-7
+            # A chip goes to one container at a time, so each runner names its own in its .env file.
+            devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES
     name: ${{ matrix.target }}
     runs-on: [self-hosted, "${{ matrix.target }}"]
     timeout-minutes: 90
@@ -44,9 +45,9 @@ jobs:
       - name: Install the commit under test, and vhil
         run: |
           git config --global --add safe.directory "$PWD"
-          pip install --no-deps --no-build-isolation .
+          .vhil/scripts/ci-cann pip install --no-deps --no-build-isolation .
           pip install ./.vhil
-      - run: .vhil/scripts/ci-run premerge ${{ matrix.target }}
+      - run: .vhil/scripts/ci-cann .vhil/scripts/ci-run premerge ${{ matrix.target }}
         env:
           VHIL_CI_BASE: ${{ github.event.pull_request.base.sha }}
       - uses: actions/upload-artifact@v4

@@ -19,7 +19,7 @@
   before_script:
     - git config --global --add safe.directory "$PWD"
     - git clone --depth 1 "$VHIL_GIT_URL" .vhil
-    - pip install --no-deps --no-build-isolation .
+    - .vhil/scripts/ci-cann pip install --no-deps --no-build-isolation .
     - pip install ./.vhil
   retry:
     max: 1
@@ -38,7 +38,7 @@ vhil-ascend:
   extends: .vhil-run
   tags: [ascend]
   image: {name: $VHIL_ASCEND_IMAGE, entrypoint: [""]}
-  script: .vhil/scripts/ci-run "$VHIL_TIER" ascend
+  script: .vhil/scripts/ci-cann .vhil/scripts/ci-run "$VHIL_TIER" ascend
 
 vhil-gate:
   # A later stage rather than `needs`, so that it takes the runs of failed jobs too.

@@ -11,6 +11,8 @@ from vhil.toml import read_toml
 ROOT = Path(__file__).parents[2]
 CI = ROOT / "ci"
 WORKFLOWS = sorted(CI.glob("github/vhil-*.yml"))
+RECIPES = [*WORKFLOWS, CI / "buildkite" / "pipeline.yml", CI / "gitlab" / "vhil.gitlab-ci.yml"]
+CHIPS = "ASCEND_VISIBLE_DEVICES"
 
 
 @pytest.fixture
@@ -71,3 +73,41 @@ def test_gitlab(lease_mount):
         "always"
     }
     assert gate["script"].split()[2:] == targets
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.name)
+def test_ascend_jobs_build_and_run_in_canns_environment(recipe):
+    lines = recipe.read_text().splitlines()
+    builds = [line for line in lines if "--no-build-isolation" in line]
+    runs = [line for line in lines if "scripts/ci-run" in line and not line.endswith(" cuda")]
+
+    assert builds
+    assert runs
+    assert all(".vhil/scripts/ci-cann pip install" in line for line in builds)
+    assert all(".vhil/scripts/ci-cann .vhil/scripts/ci-run" in line for line in runs)
+
+
+@pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda workflow: workflow.name)
+def test_a_github_job_gets_its_runners_own_chips(workflow):
+    matrix = yaml.safe_load(workflow.read_text())["jobs"]["run"]["strategy"]["matrix"]
+    [options] = [each["devices"] for each in matrix["include"] if each["target"] == "ascend"]
+
+    # With no value, Docker passes on the runner's.
+    assert options.split()[-2:] == ["--env", CHIPS]
+
+
+def test_a_buildkite_job_gets_its_agents_own_chips():
+    steps = yaml.safe_load((CI / "buildkite" / "pipeline.yml").read_text())["steps"]
+    [step] = [step for step in steps if step.get("key") == "vhil-ascend"]
+    (docker,) = step["plugins"][0].values()
+
+    assert docker["environment"] == [CHIPS]
+
+
+def test_a_gitlab_runner_gives_its_chips_to_one_job_at_a_time():
+    runners = read_toml(CI / "gitlab" / "runner.toml")["runners"]
+    [runner] = [runner for runner in runners if runner["name"] == "ascend"]
+    chips = dict(setting.split("=") for setting in runner["environment"])[CHIPS]
+
+    assert runner["limit"] == 1
+    assert all(map(str.isdecimal, chips.split(","))), "verl cannot read a range"
