@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from vhil.devices.protocol import Device
 from vhil.devices.worker import DeviceWorker, Router
 from vhil.errors import MachineFault
 from vhil.stack.attach import hook
+
+# Importing it starts CANN's runtime, which reads the visibility variable then and never again.
+_STARTS_THE_RUNTIME = "vllm_ascend.vllm_ascend_C"
 
 
 class AscendWorker(DeviceWorker):
@@ -33,6 +37,9 @@ class AscendWorker(DeviceWorker):
                 f"leased the logical ids {wanted}, but the worker has {ids.VISIBLE}={seen}. "
                 "Check that nothing, such as the profile's environment, sets that variable."
             )
+        # Asking would start the runtime, and vLLM has yet to narrow the variable for its forks.
+        if _STARTS_THE_RUNTIME in sys.modules:
+            _confirm_runtime()
         if os.environ.get(ids.IDS_ARE_PHYSICAL) != "1":
             return
         for device in leased:
@@ -42,6 +49,11 @@ class AscendWorker(DeviceWorker):
                     f"leased {device.uid}, but the driver says that logical id {device.index} is "
                     f"/dev/davinci{physical}. Check that `npu-smi info -m` works here."
                 )
+
+    def select(self, position: int) -> Any:
+        # The runtime is about to start in any case, and the chip may be another job's.
+        _confirm_runtime()
+        return super().select(position)
 
     def graph_class(self) -> Any:
         return self.module.NPUGraph
@@ -64,6 +76,35 @@ class AscendWorker(DeviceWorker):
 
     def vendor_routers(self) -> dict[str, Router]:
         return routers.vendor_routers(self.module.get_device_name())
+
+
+def _confirm_runtime() -> None:
+    """torch_npu counts devices by parsing the variable, so only CANN knows what it will use."""
+    wanted, used = os.environ.get(ids.VISIBLE), _runtime_ids()
+    if wanted is not None and used not in (None, wanted):
+        raise MachineFault(
+            f"the worker has {ids.VISIBLE}={wanted}, but CANN uses the logical ids {used}. "
+            "Its runtime started before the variable was set, as when the warm parent imports "
+            "vllm_ascend_C. Run with --cold."
+        )
+
+
+def _runtime_ids() -> str | None:
+    """The logical ids behind npu:0 onwards, as the variable lists them. None if CANN won't say."""
+    count, logical = ctypes.c_uint32(), ctypes.c_int32()
+    try:
+        acl = ctypes.CDLL("libascendcl.so")
+        get_count, translate = acl.aclrtGetDeviceCount, acl.aclrtGetLogicDevIdByUserDevId
+    except (OSError, AttributeError):
+        return None
+    if get_count(ctypes.pointer(count)):
+        return None
+    used = []
+    for position in range(count.value):
+        if translate(position, ctypes.pointer(logical)):
+            return None
+        used.append(str(logical.value))
+    return ",".join(used)
 
 
 def _physical_id(logical: int) -> int | None:
