@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from devices.standins import Card, by_name
 from vhil.devices.cuda.host import CudaPlugin
 from vhil.devices.cuda.messages import Report, parse_kernel_log
+from vhil.diagnose.triage import triage_files
 from vhil.errors import MachineFault, UsageError
+from vhil.profiles.loading import find_profile, load_profile
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 LOST = pynvml.NVML_ERROR_GPU_IS_LOST
@@ -251,3 +253,23 @@ def test_any_xids_read_back_from_among_other_lines(xids, noise, ending):
     assert parse_kernel_log(log) == [
         Report(xid, f"0000:{bus:02x}:00", pid) for xid, bus, pid in xids
     ]
+
+
+@pytest.mark.parametrize(
+    ("error", "known"),
+    [
+        ("invalid configuration argument", True),
+        ("invalid argument", True),
+        ("an illegal memory access was encountered", False),
+        ("no kernel image is available for execution on the device", False),
+    ],
+)
+def test_only_a_refused_launch_is_known_for_zero_tokens(tmp_path, error, known):
+    log = tmp_path / "operators.log"
+    log.write_text(
+        'Traceback (most recent call last):\n  File "workloads.py", line 1, in call\n'
+        f"torch.AcceleratorError: CUDA error: {error}\n"
+    )
+    [issue] = [i for i in load_profile(find_profile("cuda")).known if "zero_tokens" in i.test]
+
+    assert issue.explains(triage_files([log], {}).message) == known
