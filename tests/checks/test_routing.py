@@ -52,6 +52,25 @@ def test_the_definition_passes(routing, bias_centre, dtype):
     assert error.value < 1e-12 < error.limit < 0.2
 
 
+@pytest.mark.parametrize(
+    ("dtype", "bits", "wrong_by"),
+    [("float32", 24, 1e-5), ("float16", 11, 4e-3), ("bfloat16", 8, 0.03)],
+)
+def test_a_lone_weight_may_come_from_a_reciprocal(dtype, bits, wrong_by):
+    def rounded(values):
+        fraction, exponent = np.frexp(values)
+        return np.ldexp(np.round(np.ldexp(fraction, bits)), exponent - bits)
+
+    top_1 = Routing(16, 1)
+    call = routed(replace(top_1, renormalize=False))
+    scores = rounded(call.weights)
+    weights = rounded(scores * rounded(1 / scores))
+
+    assert judge(top_1, replace(call, weights=weights), dtype).value > 0
+    with pytest.raises(Mismatch, match="wrong weights"):
+        judge(top_1, replace(call, weights=weights * (1 + wrong_by)), dtype)
+
+
 def test_any_side_of_a_tie_passes():
     level = routed(GROUPED, np.zeros((1, 32)))
 

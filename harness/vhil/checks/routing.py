@@ -41,6 +41,9 @@ def assert_routed(routing: Routing, dtype: str, calls: list[Routed], record: Rec
         _check_ids(routing, call)
     scored = [(call, _scores(routing, call.logits, _exact)) for call in map(_finite_rows, calls)]
     noises = [_noise(routing, call, scores, _rounding(dtype)) for call, scores in scored]
+    if routing.renormalize:
+        # A lone weight divided by itself shows no rounding, but the total's reciprocal has some.
+        noises.append([0, 2.0 ** -_SIGNIFICANT_BITS[dtype]])
     score_slack, weight_limit = _NOISE_MULTIPLE[dtype] * np.max(noises, axis=0)
     # Weights first: they are those of the experts chosen, so a known wrong choice hides nothing.
     for call, scores in scored:
