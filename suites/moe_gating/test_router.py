@@ -39,7 +39,7 @@ each_dtype = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def check_gate(on_device, record, seed):
+def check_gate(on_device, record, seed, target):
     """Returns False where `vendor`'s operator does not claim to do that routing."""
 
     def check(gate, dtype, empty=False, vendor=""):
@@ -47,12 +47,16 @@ def check_gate(on_device, record, seed):
         routed = on_device("route", routing, dtype, bias_centre, seed, empty, vendor)
         if vendor and isinstance(routed, str):
             return False
-        calls, operators = routed
+        calls, operators, uncompiled = routed
         record.evidence(gate=gate, operators=operators, inputs=[call.label for call in calls])
         # Large logits round coarsely, which must not loosen the limit for the others.
         assert_routed(routing, dtype, [call for call in calls if call.label != LARGE], record)
         if large := [call for call in calls if call.label == LARGE]:
             assert_routed(routing, dtype, large, record)
+        if not vendor and "compile" in target.capabilities:
+            record.evidence(compiled=[name for name, inputs in uncompiled.items() if not inputs])
+            for name, inputs in uncompiled.items():
+                assert not inputs, f"vLLM compiles {name}, but it ran uncompiled on {inputs}"
         return True
 
     return check

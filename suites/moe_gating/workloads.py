@@ -1,8 +1,10 @@
 """Calls a router alone."""
 
+import cProfile
+import inspect
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -53,8 +55,12 @@ def route(
     seed: int,
     empty: bool,
     vendor: str = "",
-) -> tuple[list[Routed], list[str]] | str:
-    """Returns the calls and the operators that ran, or why `vendor`'s operator does not apply."""
+) -> tuple[list[Routed], list[str], dict[str, list[str]]] | str:
+    """Returns why `vendor`'s operator does not apply, or else three things.
+
+    They are the calls, the operators that ran, and for each function under `torch.compile`, the
+    inputs on which it ran uncompiled.
+    """
     worker = child_context().worker
     device = worker.select(0)
     router = worker.vendor_routers()[vendor] if vendor else worker.engine_router()
@@ -78,13 +84,34 @@ def route(
         arrays = weights.cpu().double().numpy(), ids.cpu().long().numpy()
         return Routed(label, logits.double().numpy(), exact_bias, *arrays)
 
+    # Cases share this process, and Dynamo gives up on a function that it has compiled 8 times.
+    torch.compiler.reset()
     try:
         calls = [call(label, drawn) for label, drawn in inputs.items()]
     except Unsupported as reason:
         return str(reason)
-    with _Operators() as operators:
-        call(*next(iter(inputs.items())))
-    return calls, sorted(operators.names)
+    # Dynamo would skip for good any function that it met under a dispatch mode.
+    with torch.compiler.set_stance("force_eager"), _Operators() as operators:
+        reached = _interpreted(call, *next(iter(inputs.items())))
+    uncompiled: dict[str, list[str]] = {}
+    for code in filter(_is_under_compile, reached):
+        uncompiled[code.co_name] = [
+            label for label, drawn in inputs.items() if code in _interpreted(call, label, drawn)
+        ]
+    return calls, sorted(operators.names), uncompiled
+
+
+def _interpreted(function: Callable[..., object], *args: Any) -> set[CodeType]:
+    """The code that a call runs. What Dynamo has compiled runs as other code than its own."""
+    # A profiler written in Python would itself be traced by Dynamo.
+    with cProfile.Profile() as profile:
+        function(*args)
+    return {entry.code for entry in profile.getstats() if isinstance(entry.code, CodeType)}
+
+
+def _is_under_compile(code: CodeType) -> bool:
+    named: Any = getattr(inspect.getmodule(code), "__dict__", {}).get(code.co_name)
+    return hasattr(named, "get_compiler_config") and inspect.unwrap(named).__code__ is code
 
 
 def _routing_functions(work: Callable[[], object]) -> set[str]:
