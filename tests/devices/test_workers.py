@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,13 +18,36 @@ GPUS = [Device("GPU-aa-11", 3, "H100"), Device("GPU-bb-22", 1, "H100")]
 NPUS = [Device("ascend-5", 0, "910B3"), Device("ascend-7", 1, "910B3")]
 
 
-def see_gpus(monkeypatch, uuids, built_for="12.8"):
-    cuda = SimpleNamespace(
-        device_count=lambda: len(uuids),
-        get_device_properties=lambda position: SimpleNamespace(uuid=uuids[position]),
-    )
+class Cuda:
+    """`torch.cuda`, which reading a device's properties initialises."""
+
+    def __init__(self, uuids):
+        self.uuids = uuids
+        self.initialised = False
+        self.driver_started_in = None
+
+    def device_count(self):
+        return len(self.uuids)
+
+    def is_initialized(self):
+        return self.initialised
+
+    def init(self):
+        if self.driver_started_in not in (None, os.getpid()):
+            raise RuntimeError("the driver was started before the fork")
+        self.initialised = True
+
+    def get_device_properties(self, position):
+        self.init()
+        return SimpleNamespace(uuid=self.uuids[position])
+
+
+def see_gpus(monkeypatch, uuids, built_for="12.8", visible="3,1"):
+    cuda = Cuda(uuids)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     torch = SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda=built_for), __version__="2.11")
     monkeypatch.setitem(sys.modules, "torch", torch)
+    return cuda
 
 
 @pytest.mark.parametrize(
@@ -40,6 +64,32 @@ def test_cuda_accepts_only_the_leased_uuids(monkeypatch, wrong, cause):
     see_gpus(monkeypatch, wrong)
     with pytest.raises(MachineFault, match=cause):
         CudaWorker().confirm(GPUS)
+
+
+def test_confirming_leaves_vllm_free_to_fork(monkeypatch):
+    cuda = see_gpus(monkeypatch, ["aa-11", "bb-22"])
+
+    CudaWorker().confirm(GPUS)
+
+    assert not cuda.is_initialized()
+
+
+def test_vllm_is_made_to_spawn_once_the_driver_has_started(monkeypatch):
+    cuda = see_gpus(monkeypatch, ["aa-11", "bb-22"])
+    cuda.driver_started_in = os.getpid()
+
+    CudaWorker().confirm(GPUS)
+
+    assert cuda.is_initialized()
+
+
+@pytest.mark.parametrize("uid", ["MIG-1", "GPU-aa-11"])
+def test_vllm_is_made_to_spawn_where_counting_may_start_the_driver(monkeypatch, uid):
+    cuda = see_gpus(monkeypatch, ["aa-11"], visible=uid)
+
+    CudaWorker().confirm([Device(uid, 0, "H100")])
+
+    assert cuda.is_initialized()
 
 
 def test_a_cpu_build_of_torch_is_not_the_machines_fault(monkeypatch):

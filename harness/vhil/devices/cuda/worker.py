@@ -1,8 +1,10 @@
 """NVIDIA GPUs, from inside a child."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from vhil.devices.cuda.visibility import VISIBLE
 from vhil.devices.protocol import Device
 from vhil.devices.worker import DeviceWorker
 from vhil.errors import MachineFault, UsageError
@@ -16,12 +18,24 @@ class CudaWorker(DeviceWorker):
     }
 
     def confirm(self, leased: Sequence[Device]) -> None:
+        """Leaves CUDA uninitialised where it can, since vLLM forks an engine core only then."""
         import torch
 
         if torch.version.cuda is None:
             raise UsageError(
                 f"torch {torch.__version__} was built without CUDA. Install a CUDA build."
             )
+        # Given UUIDs, torch may start the driver just to count devices. That spoils a later fork
+        # without vLLM's knowing, whereas it spawns once it sees CUDA initialised.
+        by_index = os.environ.get(VISIBLE, "")[:1].isdecimal()
+        may_fork = by_index and not self.module.is_initialized()
+        if may_fork and _succeeds_in_a_fork(lambda: self._compare(leased)):
+            return
+        # If the fork failed, either the devices are wrong, which this names, or forks are unsafe.
+        self._compare(leased)
+        self.module.init()
+
+    def _compare(self, leased: Sequence[Device]) -> None:
         super().confirm(leased)
         for position, device in enumerate(leased):
             # A MIG instance is asked for by UUID, and some drivers answer with its parent's.
@@ -36,3 +50,13 @@ class CudaWorker(DeviceWorker):
 
     def graph_class(self) -> Any:
         return self.module.CUDAGraph
+
+
+def _succeeds_in_a_fork(work: Callable[[], None]) -> bool:
+    if (pid := os.fork()) == 0:
+        try:
+            work()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
