@@ -8,12 +8,19 @@ from pathlib import Path
 from vhil.devices.cuda import findings
 from vhil.devices.cuda.health import CudaWatch, judge
 from vhil.devices.cuda.nvml import Gpu, Nvml, optional, smi_complaint, text
-from vhil.devices.cuda.system import can_take_descriptors, check_compiler, find_compiler
+from vhil.devices.cuda.system import (
+    can_take_descriptors,
+    check_compiler,
+    check_sampler,
+    find_compiler,
+    sampler_environment,
+)
 from vhil.devices.cuda.visibility import ADVICE, VISIBLE, visible
 from vhil.devices.protocol import Check, Device, DevicePlugin, HealthWatch
 from vhil.errors import MachineFault
 
 DEVICE_NODES = Path("/dev")
+_BUS_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 class CudaPlugin(DevicePlugin):
@@ -72,14 +79,15 @@ class CudaPlugin(DevicePlugin):
         return capabilities
 
     def import_environment(self) -> dict[str, str]:
-        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        # The sampler is chosen here and not for each child, so that a profile can overrule it.
+        return {**_BUS_ORDER, **sampler_environment()}
 
     def environment(self, devices: Sequence[Device], log_dir: Path) -> dict[str, str]:
         # Older stacks want integers, but CUDA counts differently from NVML once a GPU is
         # unreadable or split.
         by_uuid = bool(devices) and any(gpu.error or gpu.mig_enabled for gpu in self._all())
         return {
-            **self.import_environment(),
+            **_BUS_ORDER,
             VISIBLE: ",".join(device.uid if by_uuid else str(device.index) for device in devices),
             "NCCL_SOCKET_IFNAME": "lo",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -109,7 +117,7 @@ class CudaPlugin(DevicePlugin):
             gpus = self._all()
         except MachineFault:
             gpus = []
-        return [*findings.checks(gpus, os.environ.get(VISIBLE)), check_compiler()]
+        return [*findings.checks(gpus, os.environ.get(VISIBLE)), check_compiler(), check_sampler()]
 
     def watch(self, devices: Sequence[Device]) -> HealthWatch:
         return CudaWatch(self, devices, self._nvml)
