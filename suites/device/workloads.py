@@ -70,7 +70,8 @@ def write_shared(address: str, on_device: bool) -> list[str]:
     multiprocessing.current_process().authkey = address.encode()
     shared = _pattern(0).to(worker.select(0) if on_device else "cpu")
     with Listener(address, "AF_UNIX") as listener, listener.accept() as reader:
-        reader.send(shared)
+        # A device's handle is made as verl makes it.
+        reader.send(torch.multiprocessing.reductions.reduce_tensor(shared) if on_device else shared)
         written = []
         # Written after the handle has gone, so that a copy could not pass for sharing.
         for turn in (1, 2):
@@ -93,6 +94,9 @@ def read_shared(address: str) -> list[str]:
         except ConnectionRefusedError:
             time.sleep(0.01)
     shared, read = writer.recv(), []
+    if isinstance(shared, tuple):
+        rebuild, arguments = shared
+        shared = rebuild(*arguments)
     for _ in range(2):
         writer.send(None)
         writer.recv()

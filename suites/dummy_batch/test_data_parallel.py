@@ -10,6 +10,7 @@ needs, nightly = pytest.mark.needs, pytest.mark.nightly
 TWO, MOST = pytest.mark.devices(2), pytest.mark.devices(4, up_to=8)
 TOKENS = 24
 EXPERT_GRAPHS = {"mode": "full", "enable_expert_parallel": True}
+DEFAULT_GRAPHS = {**EXPERT_GRAPHS, "mode": "full_and_piecewise"}
 # Each is a model's role, the engine's options and the marks.
 SETUPS = {
     "dp2": ("moe", {}, [TWO]),
@@ -17,6 +18,12 @@ SETUPS = {
     "dp2-stock": ("moe", {"stock": True}, [TWO, nightly]),
     "dp2-graphs": ("moe", {"mode": "full"}, [TWO, needs("graphs")]),
     "dp2-ep-graphs": ("moe", EXPERT_GRAPHS, [TWO, needs("graphs", "expert_parallel")]),
+    "dp2-ep-full_and_piecewise": ("moe", DEFAULT_GRAPHS, [TWO, needs("graphs", "expert_parallel")]),
+    "dp2-ep-v2-runner": (
+        "qwen2_moe",
+        {**DEFAULT_GRAPHS, "model_runner": "v2"},
+        [TWO, needs("graphs", "expert_parallel", "v2_runner")],
+    ),
     "dp2-ep-graphs-mla": ("mla", EXPERT_GRAPHS, [TWO, needs("graphs", "expert_parallel", "mla")]),
     "dp2-ep-graphs-sparse": (
         "sparse_attention",
@@ -47,6 +54,9 @@ class Ranks:
     def serve(self, batch, ranks, tokens=TOKENS):
         """Every rank that is given no request must run a dummy batch for each step."""
         self.engine.activity()
+        if self.engine.spec.mode == "full_and_piecewise":
+            # Only a prompt this short takes a piecewise graph, and has the idle ranks take one.
+            self.outputs += self.engine.generate(prompts(1, length=5), 2, ranks[:1])
         outputs = self.engine.generate(batch, tokens, ranks)
         self.outputs += outputs
         activity = self.engine.activity()
@@ -111,6 +121,16 @@ def test_idle_and_resume(ranks):
     for wave in range(3):
         ranks.engine.wait_until_idle()
         ranks.serve(prompts(1, seed=wave), [(wave + 1) % ranks.count])
+
+    ranks.assert_all_match()
+
+
+@setups("dp2-stock")
+def test_idle_after_a_prefill(ranks):
+    """A request of one token ends in its prefill, whose metadata fits no graph (vllm#26897)."""
+    for rank in range(ranks.count):
+        ranks.outputs += ranks.engine.generate(prompts(1, length=600, seed=rank), 1, [rank])
+        ranks.serve(prompts(1, seed=rank), [(rank + 1) % ranks.count])
 
     ranks.assert_all_match()
 

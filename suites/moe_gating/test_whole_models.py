@@ -2,7 +2,7 @@
 
 import pytest
 
-from vhil import assert_matches, prompts
+from vhil import Mismatch, assert_matches, prompts
 from vhil.devices.worker import Routing
 
 FAMILIES = [
@@ -14,6 +14,15 @@ FAMILIES = [
     "ernie_biased",
     pytest.param("mla", marks=pytest.mark.needs("mla")),
 ]
+IGNORES_BIAS = "the engine differs from the reference only by ignoring the router's correction bias"
+
+
+def matches(outputs, expected):
+    try:
+        assert_matches(outputs, expected)
+    except Mismatch:
+        return False
+    return True
 
 
 @pytest.mark.premerge
@@ -23,10 +32,18 @@ def test_family_matches_the_reference(start_engine, models, reference, role):
 
     engine = start_engine(model)
 
-    assert_matches(engine.generate([*prompts(7), *prompts(1, length=300)]), reference(model))
+    outputs = engine.generate([*prompts(7), *prompts(1, length=300)])
+    try:
+        assert_matches(outputs, reference(model))
+    except Mismatch as mismatch:
+        # Naming that one fault lets a profile list it, and so excuse no other.
+        if role == "ernie_biased" and matches(outputs, reference(models.get("ernie"))):
+            raise Mismatch(IGNORES_BIAS) from mismatch
+        raise
 
 
 @pytest.mark.premerge
+@pytest.mark.emulated
 @pytest.mark.cpu  # On some accelerators, vLLM fuses the router into the experts' kernel.
 @pytest.mark.parametrize("role", ["moe"])
 def test_the_router_tested_alone_is_the_engines(start_engine, models, record, role):

@@ -20,6 +20,7 @@ def train(on_device, target, record):
         plan = Plan(model.path, engine, **options)
         timeout = limits.start_seconds + limits.call_seconds
         run = on_device("train", plan, stock=True, timeout=timeout)
+        record.evidence(model_runner=run.model_runner)
         assert_trained(run, gap_limit(target.dtype, experts=model.role == "moe"), record)
         return run
 

@@ -32,6 +32,8 @@ def check_round_trip(start_engine, trainer, models, reference):
             assert_same_tensors(engine.weights(), weights, "after a sync")
             engine.activity()
             output = engine.generate(batch, tokens=12, ranks=ranks)
+            # Short enough for a piecewise graph.
+            output += engine.generate(prompts(1, length=5), tokens=2)
             assert_matches(output, reference(model))
             assert_differs(output, reference(left))
         return engine, sync
@@ -100,12 +102,31 @@ def test_every_rank_takes_new_weights(check_round_trip, role, parallelism):
 
 @pytest.mark.parametrize(
     "mode",
-    [pytest.param("compile", marks=needs("compile")), pytest.param("full", marks=needs("graphs"))],
+    [
+        pytest.param("compile", marks=needs("compile")),
+        pytest.param("full", marks=needs("graphs")),
+        pytest.param("full_and_piecewise", marks=needs("graphs")),
+    ],
 )
 def test_compiled_engine_serves_new_weights(check_round_trip, record, mode):
     engine, _ = check_round_trip("moe", mode=mode)
 
     assert_ran_as(mode, engine.startup, engine.activity(), record)
+
+
+@needs("graphs")
+@pytest.mark.parametrize(
+    ("role", "model_runner"),
+    [
+        pytest.param("tied", "v2", marks=needs("v2_runner")),
+        pytest.param("mla", None, marks=[needs("mla"), nightly], id="mla"),
+    ],
+)
+def test_other_graphs_serve_new_weights(check_round_trip, record, role, model_runner):
+    """The V2 runner captures graphs in its own way, and MLA's read weights made after loading."""
+    engine, _ = check_round_trip(role, mode="full_and_piecewise", model_runner=model_runner)
+
+    assert_ran_as("full_and_piecewise", engine.startup, engine.activity(), record)
 
 
 def test_cached_prefix_does_not_outlive_a_sync(start_engine, trainer, models, reference, record):

@@ -144,3 +144,44 @@ def loading_seen(worker: Any) -> tuple[list[str], list[float]]:
 
 def tensor_addresses(worker: Any) -> dict[str, str]:
     return {name: hex(tensor.data_ptr()) for name, tensor in model_of(worker).named_parameters()}
+
+
+def watch_sleep(worker: Any) -> None:
+    """Notes a pass over sleeping memory, and wakes that first: a device's fault would say less."""
+    asleep: set[str] = set()
+    worker.ran_asleep, worker.sleeps = [], 0
+    wake_now = worker.wake_up
+
+    def sleep(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        method(*args, **kwargs)
+        asleep.update(("weights", "kv_cache"))
+        worker.sleeps += 1
+
+    def wake_up(method: Callable[..., Any], tags: list[str] | None = None) -> None:
+        if not worker.ran_asleep:
+            method(tags)
+        asleep.difference_update(tags or set(asleep))
+
+    def note(what: str) -> None:
+        if asleep:
+            worker.ran_asleep.append(what)
+            wake_now(sorted(asleep))
+            asleep.clear()
+
+    def step(method: Callable[..., Any], scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        if scheduled.total_num_scheduled_tokens:
+            note("a step")
+        return method(scheduled, *args, **kwargs)
+
+    def dummy_batch(method: Callable[..., Any]) -> Any:
+        note("a dummy batch")
+        return method()
+
+    around(worker, "sleep", sleep)
+    around(worker, "wake_up", wake_up)
+    around(worker, "execute_model", step)
+    around(worker, "execute_dummy_batch", dummy_batch)
+
+
+def sleep_seen(worker: Any) -> tuple[int, list[str]]:
+    return worker.sleeps, worker.ran_asleep

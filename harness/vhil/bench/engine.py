@@ -13,6 +13,7 @@ from vhil.checks.generation import Generation, Prompt
 from vhil.errors import UsageError
 from vhil.process.child import Child
 from vhil.stack import preload
+from vhil.stack.attach import missing
 from vhil.stack.engine_spec import Activity, EngineSpec, Startup
 
 _OBSERVER = "vhil.stack.observer"
@@ -36,6 +37,13 @@ def specify(bench: Bench, model: Model, options: dict[str, Any]) -> EngineSpec:
     return replace(spec, stock=spec.stock or bench.cold)
 
 
+def record_runner(bench: Bench, spec: EngineSpec, runner: str | None) -> None:
+    """A vLLM that has only the one runner ignores a request for the other."""
+    bench.trial.record.evidence(model_runner=runner)
+    if spec.model_runner not in (None, runner):
+        raise missing(f"{spec.model_runner} model runner")
+
+
 class Engine:
     def __init__(self, bench: Bench, spec: EngineSpec, test_folder: Path) -> None:
         __tracebackhide__ = True
@@ -52,6 +60,7 @@ class Engine:
             self._start()
         self.activity()
         bench.trial.record.evidence(engine="shared" if shared else "stock" if spec.stock else "new")
+        record_runner(bench, spec, self.startup[0].model_runner)
 
     @property
     def child(self) -> Child:
@@ -128,7 +137,7 @@ class Engine:
 
     def _launch(self) -> Child:
         modules = preload.VERL if self.spec.verl else preload.ENGINE
-        return self._bench.start("engine", modules, self.spec.stock)
+        return self._bench.start("engine", modules, self.spec.stock, self.spec.environment)
 
     def _start(self) -> None:
         __tracebackhide__ = True

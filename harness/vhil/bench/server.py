@@ -1,9 +1,11 @@
 """The supervisor's handle on a `vllm serve`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vhil.bench.bench import Bench
+from vhil.bench.engine import record_runner
 from vhil.bench.workloads import Workload, locate
 from vhil.stack.engine_spec import EngineSpec
 from vhil.stack.preload import ENGINE
@@ -14,7 +16,8 @@ class Server:
         __tracebackhide__ = True
         self._bench = bench
         self._test_folder = test_folder
-        tenant = bench.share(("server", spec), lambda: bench.start("server", ENGINE, spec.stock))
+        start = partial(bench.start, "server", ENGINE, spec.stock, spec.environment)
+        tenant = bench.share(("server", spec), start)
         tenant.reusable = not bench.cold
         self._child = tenant.child
         if tenant.state is None:
@@ -23,6 +26,7 @@ class Server:
             tenant.state = self._child.call(".describe", timeout=timeout)
             self._child.depend_on([tenant.state["pid"]])
             bench.trial.record.measure("start", tenant.state["seconds"], unit="s", kind="time")
+        record_runner(bench, spec, tenant.state["runner"])
 
     def ask(self, workload: Workload, *args: Any) -> Any:
         """Calls `workload(client, model_name, *args)` with an `openai` client of this server."""

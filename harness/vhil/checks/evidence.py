@@ -18,6 +18,8 @@ def assert_ran_as(
                 "graphs_traced": [start.graphs_traced for start in startup],
                 "graph_mode": startup[0].graph_mode,
                 "replays": [did.replays for did in activity],
+                "full_graph_passes": [did.full_graph_passes for did in activity],
+                "piecewise_passes": [did.piecewise_passes for did in activity],
                 "eager_layers": [did.eager_layers for did in activity],
                 "batch_sizes": sorted(activity[0].batch_sizes),
             }
@@ -44,4 +46,6 @@ def _lack(mode: Mode, start: Startup, did: Activity) -> str | None:
         return f"vLLM lowered the graph mode to {start.graph_mode}"
     if mode != "compile" and not did.replays:
         return "no graph was replayed"
+    if mode == "full_and_piecewise" and not (did.full_graph_passes and did.piecewise_passes):
+        return f"no {'piecewise' if did.full_graph_passes else 'full'} graph was replayed"
     return None

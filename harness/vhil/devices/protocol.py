@@ -21,6 +21,7 @@ CAPABILITIES = {
     "expert_parallel": "expert parallelism",
     "mla": "multi-head latent attention",
     "sparse_attention": "DeepSeek-V3.2's sparse attention",
+    "v2_runner": "vLLM's V2 model runner, which needs Triton on a GPU",
     "vllm": "vLLM",
     "verl": "verl",
     "hub": "a model hub",
@@ -95,6 +96,8 @@ class DevicePlugin(ABC):
     worker: str
     """`module:Class` of the `DeviceWorker`, which is imported in children only."""
     accelerator: bool = True
+    emulation: bool = False
+    """It only imitates a device. Every report says so, and no run on it counts as a device's."""
     adaptations: Mapping[str, str] = {}
     """Changes that the stack needs here: `module:function` to why. Each is called at the start of
     every Python process, and patches through `vhil.process.hooks.after_import`."""

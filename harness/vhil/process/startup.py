@@ -5,6 +5,7 @@ import os
 import pkgutil
 import signal
 import traceback
+from collections.abc import Callable
 
 # Each hook is `module:function`, and then any arguments, each after an @.
 HOOKS_VARIABLE = "VHIL_STARTUP_HOOKS"
@@ -23,6 +24,13 @@ def prepare_process() -> None:
             # Python would only warn, and go on without the adaptation.
             traceback.print_exc()
             os._exit(1)
+
+
+def hand_down(function: Callable[[], None]) -> None:
+    """Makes it a start-up hook of every Python process that this one starts."""
+    hook, hooks = f"{function.__module__}:{function.__name__}", os.environ.get(HOOKS_VARIABLE, "")
+    if hook not in hooks:
+        os.environ[HOOKS_VARIABLE] = f"{hooks} {hook}"
 
 
 def enable_stack_dumps() -> None:

@@ -3,11 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Mode = Literal["eager", "compile", "piecewise", "full"]
+Mode = Literal["eager", "compile", "piecewise", "full", "full_and_piecewise"]
+Runner = Literal["v1", "v2"]
 
 CAPTURE_SIZES = (1, 2, 4, 8)
 MAX_LENGTH = 640
-_GRAPH_MODES = {"compile": "NONE", "piecewise": "PIECEWISE", "full": "FULL_DECODE_ONLY"}
+_GRAPH_MODES = {
+    "compile": "NONE",
+    "piecewise": "PIECEWISE",
+    "full": "FULL_DECODE_ONLY",
+    "full_and_piecewise": "FULL_AND_PIECEWISE",
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,8 @@ class EngineSpec:
     tensor_parallel: int = 1
     data_parallel: int = 1
     mode: Mode = "eager"
+    model_runner: Runner | None = None
+    """None leaves the choice to vLLM, which makes it by the model's architecture."""
     verl: bool = False
     """Its workers have verl's extension, and can take weights from a trainer."""
     stock: bool = False
@@ -26,6 +34,13 @@ class EngineSpec:
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.data_parallel
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """For what vLLM has no argument for."""
+        if self.model_runner is None:
+            return {}
+        return {"VLLM_USE_V2_MODEL_RUNNER": str(int(self.model_runner == "v2"))}
 
     def arguments(self, for_device: dict[str, Any]) -> dict[str, Any]:
         """For vLLM's `EngineArgs`, or as flags for `vllm serve`."""
@@ -45,7 +60,7 @@ class EngineSpec:
         }
         if self.mode != "eager":
             arguments["compilation_config"] = {"cudagraph_mode": _GRAPH_MODES[self.mode]}
-        if self.mode in ("piecewise", "full"):
+        if self.mode not in ("eager", "compile"):
             arguments["compilation_config"]["cudagraph_capture_sizes"] = list(CAPTURE_SIZES)
         for name, value in (*for_device.items(), *self.overrides.items()):
             both_tables = isinstance(value, dict) and isinstance(arguments.get(name), dict)
@@ -63,6 +78,10 @@ class Activity:
     dummy_batches: int = 0
     replays: int = 0
     dummy_replays: int = 0
+    full_graph_passes: int = 0
+    """Steps and dummy batches that were a single replay."""
+    piecewise_passes: int = 0
+    """Those that were several replays, with attention run between them."""
     eager_layers: int = 0
     """Decoder layers run by the interpreter. None are, once the model is compiled."""
 
@@ -78,3 +97,4 @@ class Startup:
     capture_bytes: int
     breakable_graphs: bool = False
     """vLLM captures this model without compiling it, and interprets what no graph fits."""
+    model_runner: Runner = "v1"

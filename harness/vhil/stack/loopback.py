@@ -1,21 +1,18 @@
 """torch's rendezvous store listens on every interface, whatever host it is given."""
 
 import contextlib
-import os
 import socket
 from typing import Any
 
 from vhil.process.hooks import after_import
-from vhil.process.startup import HOOKS_VARIABLE
+from vhil.process.startup import hand_down
 
 LOOPBACK = "127.0.0.1"
 
 
 def confine_stores() -> None:
     """In this process, and in every Python process that it starts."""
-    hook, hooks = f"{__name__}:{confine_stores.__name__}", os.environ.get(HOOKS_VARIABLE, "")
-    if hook not in hooks:
-        os.environ[HOOKS_VARIABLE] = f"{hooks} {hook}"
+    hand_down(confine_stores)
 
     @after_import("torch.distributed.rendezvous")
     def patch(module: Any) -> None:

@@ -10,6 +10,7 @@ from vhil.stack.attach import hook, member, missing
 from vhil.stack.context import current
 from vhil.stack.digests import digest
 from vhil.stack.engine_spec import Activity, Startup
+from vhil.stack.model_runner import runner_of
 from vhil.stack.replays import count_replays
 
 
@@ -46,6 +47,7 @@ class Observer:
             graph_mode=getattr(graph_mode, "name", "NONE"),
             capture_bytes=self.capture_bytes,
             breakable_graphs=_uses_breakable_graphs(compilation),
+            model_runner=runner_of(self.worker),
         )
 
     def _start_counting_replays(self) -> None:
@@ -70,16 +72,25 @@ class Observer:
         if tokens := scheduled.total_num_scheduled_tokens:
             self.activity.steps += 1
             self.activity.batch_sizes.add(tokens)
-        return execute(scheduled, *args, **kwargs)
+        return self._pass(execute, scheduled, *args, **kwargs)
 
     def _dummy_batch(self, execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Counted only if a model ran: a layer or a replay, or anything at all if compiled."""
         activity = self.activity
         replays, layers = activity.replays, activity.eager_layers
-        result = execute(*args, **kwargs)
+        result = self._pass(execute, *args, **kwargs)
         activity.dummy_replays += activity.replays - replays
         if activity.eager_layers > layers or not self.worker.model_config.enforce_eager:
             activity.dummy_batches += 1
+        return result
+
+    def _pass(self, execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Tells the kinds of graph apart by how many ran, which holds for any runner or vendor."""
+        before = self.activity.replays
+        result = execute(*args, **kwargs)
+        replays = self.activity.replays - before
+        self.activity.full_graph_passes += replays == 1
+        self.activity.piecewise_passes += replays > 1
         return result
 
     def _count_replay(self) -> None:

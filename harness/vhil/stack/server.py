@@ -16,6 +16,7 @@ from vhil.process.serve import resolve
 from vhil.stack.context import confirm_devices, current
 from vhil.stack.engine_spec import EngineSpec
 from vhil.stack.loopback import LOOPBACK, confine_stores
+from vhil.stack.model_runner import note_runner, noted_runner
 
 _MODEL_NAME = "under-test"
 _CLI = "vllm.entrypoints.cli.main"
@@ -24,6 +25,7 @@ _CLI = "vllm.entrypoints.cli.main"
 class LiveServer:
     def __init__(self, spec: EngineSpec) -> None:
         confine_stores()
+        note_runner()
         port, began = _free_port(), time.monotonic()
         self._process = multiprocessing.get_context("fork").Process(
             target=_serve, args=(spec, port)
@@ -45,7 +47,7 @@ class LiveServer:
         self._start_seconds = time.monotonic() - began
 
     def describe(self) -> dict[str, Any]:
-        return {"pid": self._process.pid, "seconds": self._start_seconds}
+        return {"pid": self._process.pid, "seconds": self._start_seconds, "runner": noted_runner()}
 
     def ask(self, function: str, *args: Any) -> Any:
         return resolve(function)(self._client, _MODEL_NAME, *args)

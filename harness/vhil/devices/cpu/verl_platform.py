@@ -12,7 +12,7 @@ PlatformBase: Any = hook("verl.plugin.platform.platform_base:PlatformBase")
 PlatformRegistry: Any = hook("verl.plugin.platform.platform_manager:PlatformRegistry")
 
 
-class _HostModule:
+class HostModule:
     """`torch.cpu`, and the memory and random-state calls that verl expects of every device."""
 
     get_rng_state = staticmethod(torch.get_rng_state)
@@ -41,7 +41,7 @@ class _HostModule:
 class CpuPlatform(PlatformBase):
     device_name = "cpu"
     vendor_name = "cpu"
-    device_module = _HostModule()
+    device_module = HostModule()
 
     def is_available(self) -> bool:
         return True

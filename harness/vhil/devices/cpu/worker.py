@@ -24,7 +24,7 @@ _ROUTERS = (
 class CpuWorker(DeviceWorker):
     device_type = "cpu"
     collective_backend = "gloo"
-    router_functions = _ROUTERS[1:]
+    router_functions: tuple[str, ...] = _ROUTERS[1:]
 
     def confirm(self, leased: Sequence[Device]) -> None:
         """Every process sees the one host, so there is nothing to mistake."""

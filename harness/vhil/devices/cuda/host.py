@@ -69,7 +69,7 @@ class CudaPlugin(DevicePlugin):
         if can_take_descriptors():
             capabilities.add("expandable_segments")
         if min(generations) >= 7:
-            capabilities.add("compile")
+            capabilities |= {"compile", "v2_runner"}
         if min(generations) >= 8:
             capabilities |= {"bfloat16", "mla"}
         if generations <= {9, 10} and find_compiler():

@@ -7,13 +7,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vhil.process.startup import HOOKS_VARIABLE
+from vhil.process.startup import hand_down
 from vhil.stack.context import Context
+from vhil.stack.model_runner import note_runner, noted_runner
 from vhil.stack.training import checkpoints, events, isolation, task
 from vhil.stack.training.records import Plan, Rollout, Run, Step
 from vhil.stack.training.settings import Files, as_overrides, settings
 
-_HOOKS = (f"{isolation.__name__}:confine", f"{events.__name__}:watch_engine")
+_HOOKS = (isolation.confine, events.watch_engine, note_runner)
 
 
 def train(plan: Plan, context: Context) -> Run:
@@ -28,10 +29,11 @@ def train(plan: Plan, context: Context) -> Run:
         can_sleep="sleep" in context.capabilities,
     )
     overrides = [*as_overrides(chosen), *context.worker.training_overrides()]
+    for hook in _HOOKS:
+        hand_down(hook)
     environment = {
         **os.environ,
         **isolation.environment(files.folder),
-        HOOKS_VARIABLE: " ".join([*os.environ.get(HOOKS_VARIABLE, "").split(), *_HOOKS]),
         events.EVENTS_VARIABLE: str(files.events),
         "VERL_FILE_LOGGER_PATH": str(files.metrics),
         "HYDRA_FULL_ERROR": "1",
@@ -48,7 +50,7 @@ def train(plan: Plan, context: Context) -> Run:
         [sys.executable, "-m", "verl.trainer.main_ppo", *overrides], env=environment, check=True
     )
     steps = [_read_step(plan, files, line["step"], line["data"]) for line in _lines(files.metrics)]
-    return Run(plan, steps, _lines(files.events))
+    return Run(plan, steps, _lines(files.events), noted_runner())
 
 
 def _read_step(plan: Plan, files: Files, number: int, metrics: dict[str, Any]) -> Step:

@@ -54,6 +54,7 @@ class Run:
     steps: list[Step]
     events: list[dict[str, Any]]
     """What the engine and the tool were seen to do, in order. Each has a `kind`."""
+    model_runner: str | None = None
 
     def seen(self, kind: str) -> list[dict[str, Any]]:
         return [event for event in self.events if event["kind"] == kind]

@@ -1,0 +1,68 @@
+"""vLLM's CPU worker, with the GPU worker's own loading, capture and sleep given back to it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from vhil.devices.emulated.graphs import kernel
+from vhil.devices.emulated.memory import get_memory_info
+from vhil.stack.attach import hook, member
+
+_WORKERS = "vllm.v1.worker"
+_CpuWorker: Any = hook(f"{_WORKERS}.cpu_worker:CPUWorker")
+_GpuWorker: Any = hook(f"{_WORKERS}.gpu_worker:Worker")
+_CpuRunner: Any = hook(f"{_WORKERS}.cpu_model_runner:CPUModelRunner")
+_GpuRunner: Any = hook(f"{_WORKERS}.gpu_model_runner:GPUModelRunner")
+_CpuCommunicator: Any = hook(
+    "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator"
+)
+
+
+class EmulatedModelRunner(_CpuRunner):
+    load_model = _GpuRunner.load_model
+    get_model = _GpuRunner.get_model
+
+    def _postprocess_tensors(self) -> None:
+        """The CPU makes each device buffer the host's own, which would hide a missing copy."""
+
+
+class EmulatedVllmWorker(_CpuWorker):
+    compile_or_warm_up_model = _GpuWorker.compile_or_warm_up_model
+    sleep = _GpuWorker.sleep
+    wake_up = _GpuWorker.wake_up
+
+    def init_device(self) -> None:
+        _stand_in_for_the_runtime()
+        hook(f"{_WORKERS}.workspace:init_workspace_manager")(torch.device("cpu"))
+        super().init_device()
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
+        if not self.model_config.enable_sleep_mode:
+            return nullcontext()
+        allocator = hook("vllm.device_allocator:get_mem_allocator_instance")()
+        pool: AbstractContextManager[Any] = allocator.use_memory_pool(tag=tag)
+        return pool
+
+
+class EmulatedCommunicator(_CpuCommunicator):
+    """Each collective is one launch, so that a graph can hold it."""
+
+    def all_reduce(self, input_: Any) -> Any:
+        # vLLM's operator promises to leave its input alone.
+        return kernel(super().all_reduce)(input_.clone())
+
+    def all_gather(self, input_: Any, dim: int = -1) -> Any:
+        return kernel(super().all_gather)(input_, dim)
+
+
+def _stand_in_for_the_runtime() -> None:
+    workers = hook("vllm.v1:worker")
+    member(workers.cpu_worker, "CPUModelRunner")
+    workers.cpu_worker.CPUModelRunner = EmulatedModelRunner
+    # There are no Triton kernels to build ahead, no streams, and nothing to wait for.
+    workers.gpu_worker.kernel_warmup = lambda worker: None
+    groups = hook("vllm.distributed.parallel_state:GroupCoordinator")
+    groups.graph_capture = lambda group, context=None: nullcontext(context)
+    torch.cuda.synchronize = lambda device=None: None
+    torch.accelerator.get_memory_info = get_memory_info

@@ -1,0 +1,37 @@
+"""The worker half of the `emulated` plugin."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from vhil.devices.cpu.worker import CpuWorker
+from vhil.devices.worker import DeviceWorker, Router
+from vhil.errors import UsageError
+from vhil.stack.attach import hook
+
+
+class EmulatedWorker(CpuWorker):
+    router_functions = ()
+
+    def graph_class(self) -> Any:
+        from vhil.devices.emulated.graphs import Graph
+
+        return Graph
+
+    def capturing(self, graph: Any) -> AbstractContextManager[Any]:
+        from vhil.devices.emulated.graphs import capture
+
+        return capture(graph)
+
+    def engine_arguments(self) -> dict[str, Any]:
+        if not hook("vllm.platforms:current_platform").is_cpu():
+            raise UsageError(
+                "the emulated target needs vLLM's CPU build, and this Python has another. "
+                "Run it with VHIL_STACK=cpu scripts/vhil, or choose the target that fits the build."
+            )
+        return {}
+
+    def engine_router(self) -> Router:
+        return DeviceWorker.engine_router(self)
+
+    def vendor_routers(self) -> dict[str, Router]:
+        return {}
