@@ -72,6 +72,7 @@ class Ranks:
                 f"idle rank {rank} ran {did.dummy_batches} dummy batches in {steps} steps"
             )
         assert_ran_as(self.engine.spec.mode, self.engine.startup, activity, self.record)
+        return outputs
 
     def assert_all_match(self):
         assert_matches(self.outputs, self.expected)
@@ -83,7 +84,12 @@ def ranks(start_engine, models, reference, record, device_count, setup):
     model = models.get(role)
     # Experts and their widths divide evenly only among a power of two.
     replicas = 1 << (device_count.bit_length() - 1)
-    return Ranks(start_engine(model, data_parallel=replicas, **options), reference(model), record)
+    engine = start_engine(model, data_parallel=replicas, **options)
+    if options.get("enable_expert_parallel"):
+        shares = [rank.share_of_experts for rank in engine.startup]
+        record.evidence(share_of_experts=shares)
+        assert max(shares) < 1, "expert parallelism is off: a rank holds every expert"
+    return Ranks(engine, reference(model), record)
 
 
 @setups()
@@ -109,10 +115,10 @@ def test_uneven_loads(ranks):
 def test_request_reaches_the_length_limit(ranks):
     longest = prompts(1, length=MAX_LENGTH - 8)
 
-    ranks.serve([*longest, *prompts(1)], [0, ranks.count - 1], tokens=2 * TOKENS)
+    cut, _ = ranks.serve([*longest, *prompts(1)], [0, ranks.count - 1], tokens=2 * TOKENS)
     ranks.serve(prompts(1, length=MAX_LENGTH - 8, seed=1), [ranks.count - 1])
 
-    assert len(ranks.outputs[0].tokens) == 8
+    assert len(cut.tokens) == 8
     ranks.assert_all_match()
 
 

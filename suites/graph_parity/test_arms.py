@@ -98,7 +98,7 @@ def test_graph_arm_agrees_in_stock_processes(check_arm, arm):
     check_arm("ernie", arm, stock=True)
 
 
-@needs("graphs")
+@needs("graphs", "exclusive")
 @pytest.mark.parametrize("sizes", ["short", pytest.param("default", marks=nightly)])
 def test_capture_memory_is_bounded(start_engine, models, target, record, sizes):
     as_vllm_does = {"compilation_config": {"cudagraph_capture_sizes": None}, "max_num_seqs": 256}

@@ -1,13 +1,18 @@
 """The router alone, against its definition."""
 
+from dataclasses import replace
+
 import pytest
 
+from vhil import Mismatch
+from vhil.checks.record import Record
 from vhil.checks.routing import assert_routed
 from vhil.devices.worker import Routing
 
 pytestmark = pytest.mark.premerge
 
 LARGE = "large logits"
+IGNORES_BIAS = "the router is right but for ignoring the correction bias"
 SIGMOID_GROUPS = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5}
 # Each is a routing and the centre of its correction bias, if it has one.
 GATES = {
@@ -38,6 +43,21 @@ each_dtype = pytest.mark.parametrize(
 )
 
 
+def assert_all_routed(routing, dtype, calls, record):
+    # Large logits round coarsely, which must not loosen the limit for the others.
+    assert_routed(routing, dtype, [call for call in calls if call.label != LARGE], record)
+    if large := [call for call in calls if call.label == LARGE]:
+        assert_routed(routing, dtype, large, record)
+
+
+def ignores_bias(routing, dtype, calls):
+    try:
+        assert_all_routed(routing, dtype, [replace(call, bias=None) for call in calls], Record())
+    except Mismatch:
+        return False
+    return True
+
+
 @pytest.fixture
 def check_gate(on_device, record, seed, target):
     """Returns False where `vendor`'s operator does not claim to do that routing."""
@@ -49,10 +69,13 @@ def check_gate(on_device, record, seed, target):
             return False
         calls, operators, uncompiled = routed
         record.evidence(gate=gate, operators=operators, inputs=[call.label for call in calls])
-        # Large logits round coarsely, which must not loosen the limit for the others.
-        assert_routed(routing, dtype, [call for call in calls if call.label != LARGE], record)
-        if large := [call for call in calls if call.label == LARGE]:
-            assert_routed(routing, dtype, large, record)
+        try:
+            assert_all_routed(routing, dtype, calls, record)
+        except Mismatch as mismatch:
+            # Naming that one fault lets a profile list it, and so excuse no other.
+            if bias_centre is not None and ignores_bias(routing, dtype, calls):
+                raise Mismatch(f"{IGNORES_BIAS}: {mismatch}") from None
+            raise
         if not vendor and "compile" in target.capabilities:
             record.evidence(compiled=[name for name, inputs in uncompiled.items() if not inputs])
             for name, inputs in uncompiled.items():

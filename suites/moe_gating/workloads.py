@@ -90,6 +90,15 @@ def route(
         calls = [call(label, drawn) for label, drawn in inputs.items()]
     except Unsupported as reason:
         return str(reason)
+    except torch._dynamo.exc.TorchRuntimeError as error:
+        # Its first line is the same for every error in traced code, so the error itself is shown.
+        try:
+            with torch.compiler.set_stance("force_eager"):
+                for label, drawn in inputs.items():
+                    call(label, drawn)
+        except RuntimeError as plain:
+            raise plain from None
+        raise error
     # Dynamo would skip for good any function that it met under a dispatch mode.
     with torch.compiler.set_stance("force_eager"), _Operators() as operators:
         reached = _interpreted(call, *next(iter(inputs.items())))

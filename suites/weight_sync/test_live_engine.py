@@ -172,6 +172,7 @@ def test_sync_leaves_tensors_where_a_graph_would_read_them(start_engine, trainer
     assert_same_tensors(engine.on_ranks("tensor_addresses"), before, "addresses after a sync")
 
 
+@needs("exclusive")
 def test_repeated_syncs_leak_no_memory(start_engine, trainer, models, record):
     engine = start_engine(models.moe())
     sender = trainer(models.moe(seed=1))

@@ -25,6 +25,7 @@ def wake_as_verl_does(engine, sender):
 
 
 @each_level
+@pytest.mark.needs("exclusive")
 def test_sleep_frees_memory_and_loses_nothing(
     start_engine, trainer, models, reference, record, level
 ):

@@ -69,3 +69,12 @@ def test_the_worst_measurement_is_kept_and_evidence_is_plain():
     assert record.facts == {"sizes": [1, 2], "count": 3}
     record.measure("error", float("nan"), limit=1)
     assert record.measurements["error"].value is None
+
+
+@pytest.mark.parametrize(("full", "piecewise", "lacking"), [(3, 0, "piecewise"), (0, 3, "full")])
+def test_full_and_piecewise_needs_both_kinds_of_graph(full, piecewise, lacking):
+    facts = {"graph_mode": "FULL_AND_PIECEWISE", "steps": 3, "replays": 9}
+
+    assert ran_as("full_and_piecewise", full_graph_passes=1, piecewise_passes=2, **facts)
+    with pytest.raises(AssertionError, match=f"no {lacking} graph was replayed"):
+        ran_as("full_and_piecewise", full_graph_passes=full, piecewise_passes=piecewise, **facts)

@@ -182,3 +182,19 @@ def test_a_full_disk(rig, before, workers, tests, code):
     assert "No space left on device. Free space" in run.text
     assert "Traceback" not in run.text
     until(lambda: not rig.processes())
+
+
+def test_a_profile_can_share_its_devices_with_other_runs(rig):
+    rig.environment["STANDIN_COUNT"] = "1"
+    rig.suite("def test_holder(on_device): on_device('meet', 'held', 'done')", "other/test_it.py")
+    rig.suite("""
+        def test_sharer(on_device): on_device("mark", "leaky", stock=True)
+        @pytest.mark.needs("exclusive")
+        def test_memory(on_device): on_device("pid")
+    """)
+    rig.profile('without = ["exclusive"]')
+    rig.run("other")
+    until(rig.flag("held").exists)
+    rig.flag("dev0.busy").touch()
+
+    assert rig.run().ended(0).outcomes == {"sharer": "passed", "memory": "skipped"}

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
@@ -24,7 +25,9 @@ class Station:
         self._target = target
         self._set_aside = set_aside
         self._notify = notify
-        self._desk = LeaseDesk(lease_dir(), self._healthy_devices)
+        self._shared = "exclusive" in target.profile.without
+        leases = set_aside.with_name("leases") if self._shared else lease_dir()
+        self._desk = LeaseDesk(leases, self._healthy_devices)
         self._watch: HealthWatch | None = None
         self._gave_up: tuple[int, MachineFault] | None = None
 
@@ -94,6 +97,9 @@ class Station:
     def _healthy_devices(self) -> list[Device]:
         granted = self._target.granted
         devices = [d for d in self._target.plugin.devices() if granted is None or d.uid in granted]
+        if self._shared:
+            # Other runs' processes are expected, and their memory is no leak of ours.
+            devices = [replace(device, in_use=False, memory_used_mb=None) for device in devices]
         return [device for device in devices if device.usable and not self.is_set_aside(device.uid)]
 
     def _shun(self, uid: str, reason: str) -> None:

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 
 from vhil.cli.arguments import add_report_dir
+from vhil.devices.protocol import EMULATION
 from vhil.errors import ExitCode, UsageError
 from vhil.faults import FAULTS, Fault
 from vhil.profiles.choose import resolve_target
@@ -49,6 +50,8 @@ def main(args: argparse.Namespace) -> int:
         f"vhil: {target.note or f'target {target.name}'}. First, the tests without faults.",
         flush=True,
     )
+    if target.plugin.emulation:
+        print(f"vhil: {EMULATION}.", flush=True)
     prover = Prover(target, folder)
     prover.run_controls(faults)
     rows = []
@@ -64,6 +67,7 @@ def main(args: argparse.Namespace) -> int:
                 "fault": fault.name,
                 "test": fault.nodeid,
                 "simulated": fault.simulated,
+                "emulation": target.plugin.emulation,
                 "verdict": proof.verdict,
                 "reason": reason,
             }

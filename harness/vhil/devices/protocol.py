@@ -8,7 +8,9 @@ from typing import Literal
 
 Health = Literal["ok", "degraded", "bad", "unknown"]
 
-# What `needs(...)` may ask for. The last three come from the profile, the rest from the plugin.
+EMULATION = "this is an emulation, which says nothing of a real device, its driver or its kernels"
+
+# What `needs(...)` may ask for. The last four come from the profile, the rest from the plugin.
 CAPABILITIES = {
     "bfloat16": "bfloat16 kernels",
     "float16": "float16 kernels",
@@ -25,6 +27,7 @@ CAPABILITIES = {
     "vllm": "vLLM",
     "verl": "verl",
     "hub": "a model hub",
+    "exclusive": "devices that nothing else uses meanwhile",
 }
 
 

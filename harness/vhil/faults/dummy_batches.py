@@ -1,32 +1,77 @@
 """Faults in the dummy batches that idle ranks run."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
-from vhil.faults.registry import fault, replacing, witness
+from vhil.faults.registry import fault, on_each_worker, replacing, witness
 
 _PARALLEL = "dummy_batch/test_data_parallel.py::"
 _EACH_RANK = f"{_PARALLEL}test_each_rank_busy_in_turn[dp2]"
+_STALE = r"^device-memory-fault|^operator-failure"
+
+
+def _around_each_dummy_batch(run: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """`run(execute, worker)` takes each dummy batch's place."""
+
+    def change(worker: Any) -> None:
+        worker.execute_dummy_batch = partial(run, worker.execute_dummy_batch, worker)
+
+    on_each_worker(change)
 
 
 def before_each_dummy_batch(act: Callable[[Any], None]) -> None:
-    """Hooks the wrapper that every platform's worker is made in."""
+    def run(execute: Callable[[], Any], worker: Any) -> Any:
+        act(worker)
+        return execute()
 
-    @replacing("vllm.v1.worker.worker_base:WorkerWrapperBase.init_worker")
-    def init_worker(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        original(wrapper, *args, **kwargs)
-        worker, execute = wrapper.worker, wrapper.worker.execute_dummy_batch
+    _around_each_dummy_batch(run)
 
-        def execute_dummy_batch() -> Any:
-            act(worker)
-            return execute()
 
-        worker.execute_dummy_batch = execute_dummy_batch
+def _keep_the_last_steps_metadata(execute: Callable[[], Any], worker: Any) -> Any:
+    """A dummy run builds metadata only for a full graph, once it has refreshed the buffers."""
+    runner = worker.model_runner
+    tables = runner.input_batch.block_table.block_tables
+    buffers = [runner.query_start_loc, runner.seq_lens, *(table.slot_mapping for table in tables)]
+    on_device = [getattr(buffer, "gpu", buffer) for buffer in buffers]
+    stale = [tensor.clone() for tensor in on_device]
+
+    def build_none(*args: Any, **kwargs: Any) -> tuple[None, None]:
+        witness()
+        for tensor, contents in zip(on_device, stale, strict=True):
+            tensor.copy_(contents)
+        return None, None
+
+    with mock.patch.object(runner, "_build_attention_metadata", build_none):
+        return execute()
+
+
+@fault(
+    "D1",
+    f"{_PARALLEL}test_idle_after_a_prefill[dp2-ep-graphs]",
+    _STALE,
+    needs=("graphs", "expert_parallel"),
+)
+def idle_rank_replays_stale_metadata() -> None:
+    """An idle rank replays a full graph over its last step's attention metadata (vllm#26897)."""
+    _around_each_dummy_batch(_keep_the_last_steps_metadata)
+
+
+@fault(
+    "D1",
+    "dummy_batch/test_one_device.py::test_dummy_batches_move_nothing[moe-full]",
+    rf"{_STALE}|a disturbed request|moved log-probabilities",
+    needs=("graphs",),
+)
+def dummy_batch_replays_stale_metadata() -> None:
+    """The same on one device, where a dummy batch comes between two steps."""
+    _around_each_dummy_batch(_keep_the_last_steps_metadata)
 
 
 @fault("D1", _EACH_RANK, r"index out of range|device-memory-fault|operator-failure")
 def idle_rank_reads_stale_input() -> None:
-    """An idle rank's dummy batch reads an input buffer that nobody refreshed (vllm#26897)."""
+    """An idle rank's dummy batch reads an input buffer that nobody refreshed."""
 
     def spoil(model: Any, args: Any, kwargs: Any) -> None:
         witness()
@@ -84,3 +129,26 @@ def idle_rank_skips_the_collective() -> None:
     @replacing("vllm.v1.engine.core:EngineCore.execute_dummy_batch")
     def skip(original: Any, core: Any) -> None:
         witness()
+
+
+@fault(
+    "D5",
+    f"{_PARALLEL}test_each_rank_busy_in_turn[dp2-ep-graphs]",
+    r"mismatch.*differs from the reference",
+    needs=("graphs", "expert_parallel"),
+)
+def expert_map_swaps_two() -> None:
+    """Once the weights are loaded, the second rank takes two of its experts for each other."""
+
+    def load_model(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        maps = (getattr(layer, "expert_map", None) for layer in worker.get_model().modules())
+        for expert_map in {id(each): each for each in maps if each is not None}.values():
+            if expert_map[-1] >= 0:
+                witness()
+                expert_map[-2:] = expert_map[-2:].flip(0)
+
+    def change(worker: Any) -> None:
+        worker.load_model = partial(load_model, worker.load_model, worker)
+
+    on_each_worker(change)

@@ -1,8 +1,10 @@
 """Faults that show only when a model is compiled or captured."""
 
+from functools import partial
 from typing import Any
+from unittest import mock
 
-from vhil.faults.registry import fault, replacing, witness, wrapped
+from vhil.faults.registry import fault, on_each_worker, replacing, witness, wrapped
 from vhil.process.hooks import after_import
 from vhil.stack.context import current
 
@@ -58,7 +60,7 @@ def undeclared_write_is_compiled_away(size: float) -> None:
         module.RMSNorm.forward = forward
 
 
-@fault("G3", f"{_ARMS}[moe-2]", r"the (compile|piecewise) arm differs")
+@fault("G3", f"{_ARMS}[moe-2]", r"the compile arm differs", needs=("compile",))
 def all_reduce_lost_in_tracing() -> None:
     """At TP=2, the compiled graph lacks the all-reduce after a row-parallel layer."""
 
@@ -78,7 +80,7 @@ def all_reduce_lost_in_tracing() -> None:
         module.tensor_model_parallel_all_reduce = unless_tracing
 
 
-@fault("G3", f"{_ARMS}[dense-1]", r"did not run as (compile|piecewise)")
+@fault("G3", f"{_ARMS}[dense-1]", r"did not run as compile", needs=("compile",))
 def compile_silently_off() -> None:
     """vLLM falls back to eager without a word."""
 
@@ -88,6 +90,27 @@ def compile_silently_off() -> None:
             witness()
             arguments.enforce_eager = True
         return original(arguments, *args, **kwargs)
+
+
+@fault(
+    "G3",
+    f"{_ARMS}[ernie-1-full_and_piecewise]",
+    r"no full graph was replayed",
+    needs=("graphs",),
+)
+def full_graphs_never_chosen() -> None:
+    """vLLM captures full graphs, and then gives every decode step to the piecewise ones."""
+
+    def step(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
+        witness()
+        runner = worker.model_runner
+        with mock.patch.object(runner, "_is_uniform_decode", return_value=False):
+            return original(*args, **kwargs)
+
+    def change(worker: Any) -> None:
+        worker.execute_model = partial(step, worker.execute_model, worker)
+
+    on_each_worker(change)
 
 
 def freeze_replays() -> None:
@@ -107,7 +130,7 @@ def freeze_replays() -> None:
         original(*args)
 
 
-@fault("G2", f"{_ARMS}[ernie-1]", r"the piecewise arm", needs=("graphs",))
+@fault("G2", f"{_ARMS}[ernie-1-piecewise]", r"the piecewise arm", needs=("graphs",))
 def engine_graph_replays_stale_input() -> None:
     """An engine's graphs give the results of their first input."""
     freeze_replays()
@@ -130,7 +153,7 @@ def capture_hoards_memory() -> None:
 
             witness()
             device = current().worker.device_type
-            hoard.append(torch.empty(3 << 30, dtype=torch.uint8, device=device))
+            hoard.append(torch.ones(3 << 30, dtype=torch.uint8, device=device))
             return capture(*args, **kwargs)
 
         return original(observer, wrapped(capture, hoarding), *args, **kwargs)

@@ -98,6 +98,15 @@ def replacing(target: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return register
 
 
+def on_each_worker(change: Callable[[Any], None]) -> None:
+    """Hooks the wrapper that every platform's worker is made in."""
+
+    @replacing("vllm.v1.worker.worker_base:WorkerWrapperBase.init_worker")
+    def init_worker(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        change(wrapper.worker)
+
+
 def wrapped(original: Callable[..., Any], faulty: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:

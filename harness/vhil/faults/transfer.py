@@ -9,6 +9,7 @@ ROLLOUT = "verl.workers.rollout.vllm_rollout"
 _SENDER = f"{ROLLOUT}.bucketed_weight_transfer:BucketedWeightSender"
 RECEIVE = f"{ROLLOUT}.bucketed_weight_transfer:BucketedWeightReceiver.receive_weights"
 _BYTES = "weight_sync/test_transfer.py::test_every_byte_arrives[shared_memory]"
+_BYTES_BY_IPC = _BYTES.replace("shared_memory", "device_ipc")
 LIVE = "weight_sync/test_live_engine.py::"
 
 
@@ -40,6 +41,33 @@ def ipc_without_a_check() -> None:
     def always(original: Any) -> bool:
         witness()
         return True
+
+
+@fault("W1", _BYTES_BY_IPC, r"mismatch.*tensors differ", needs=("device_ipc",))
+def ipc_handle_opens_a_copy() -> None:
+    """A handle opens without an error, onto memory that is not the sender's."""
+
+    @replacing(f"{ROLLOUT}.bucketed_weight_transfer:rebuild_ipc")
+    def rebuild(original: Any, *args: Any, **kwargs: Any) -> Any:
+        witness()
+        return original(*args, **kwargs).clone()
+
+
+@fault("W5", _BYTES_BY_IPC, r"mismatch.*tensors differ", needs=("device_ipc",))
+def ipc_bucket_refilled_early() -> None:
+    """The sender is told to refill the bucket while the receiver still reads it."""
+
+    @replacing(RECEIVE)
+    def receive(original: Any, receiver: Any, on_bucket_received: Any) -> None:
+        def answer_first(weights: list[Any], is_last: bool) -> None:
+            if not is_last:
+                witness()
+                receiver.socket.send(b"")
+                # That stands for the answer that verl sends next.
+                vars(receiver.socket)["send"] = lambda _: vars(receiver.socket).pop("send")
+            on_bucket_received(weights, is_last)
+
+        original(receiver, answer_first)
 
 
 @fault("W2", _BYTES, r"mismatch.*fills_a_bucket")

@@ -1,9 +1,10 @@
 """Faults in loading synced weights into an engine, and in sleeping."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from vhil.faults.registry import fault, replacing, witness
+from vhil.faults.registry import fault, on_each_worker, replacing, witness
 from vhil.faults.transfer import LIVE, ROLLOUT
 
 _EXTENSION = f"{ROLLOUT}.utils:vLLMColocateWorkerExtension"
@@ -23,6 +24,13 @@ def _on_each_tensor_loaded(change: Callable[[Any, str, Any], Any]) -> None:
         if any(instead is not tensor for _, tensor, instead in changed):
             witness()
         original(worker, [(n, new) for n, _, new in changed if new is not None], *args, **kwargs)
+
+
+def _on_each_sleep(sleep: Callable[[Any, Any, int], None]) -> None:
+    def change(worker: Any) -> None:
+        worker.sleep = partial(sleep, worker.sleep, worker)
+
+    on_each_worker(change)
 
 
 def _skip(part_of_name: str) -> None:
@@ -77,6 +85,24 @@ def layout_change_repeated() -> None:
                 weight.data.copy_(weight.data.roll(weight.shape[1] // 2, 1))
 
 
+@fault(
+    "G2",
+    f"{LIVE}test_compiled_engine_serves_new_weights[full_and_piecewise]",
+    r"mismatch.*(differs from the reference|not finite)|^device-memory-fault",
+    needs=("graphs",),
+)
+def sync_rebinds_a_captured_tensor() -> None:
+    """A sync gives one weight new memory, and the graphs go on reading the old."""
+
+    @replacing(f"{_EXTENSION}.update_weights_from_ipc")
+    def update(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+        for name, weight in worker.get_model().named_parameters():
+            if name.endswith("layers.1.self_attn.o_proj.weight"):
+                witness()
+                weight.data = weight.data.clone()
+        original(worker, *args, **kwargs)
+
+
 @fault("W11", f"{_EVERY_RANK}[shared_experts-tensor_parallel]", r"on rank 1, 1 of")
 def second_shard_skipped() -> None:
     """At TP=2, the second rank misses one tensor."""
@@ -102,15 +128,31 @@ def prefix_cache_kept() -> None:
 
 @fault("S1", f"{_SLEEP}[2]", r"mismatch", needs=("deep_sleep",))
 def buffers_lost_in_sleep() -> None:
-    """Waking does not restore the model's buffers."""
+    """Sleep at level 2 keeps no copy of the model's buffers (vllm#16564)."""
 
-    @replacing(f"{_EXTENSION}.update_weights_from_ipc")
-    def update(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
-        if worker.model_config.enable_sleep_mode:
+    def sleep(original: Any, worker: Any, level: int) -> None:
+        original(level)
+        if worker._sleep_saved_buffers:
             witness()
-            for buffer in worker.get_model().buffers():
-                buffer.zero_()
-        original(worker, *args, **kwargs)
+            worker._sleep_saved_buffers.clear()
+
+    _on_each_sleep(sleep)
+
+
+@fault(
+    "S1",
+    "weight_sync/test_sleep.py::test_waking_alone_restores_the_engine[dense]",
+    r"after waking.*tensors differ",
+    needs=("sleep", "deep_sleep"),
+)
+def weights_lost_in_sleep() -> None:
+    """Sleep at level 1 discards the weights, as level 2 does."""
+
+    def sleep(original: Any, worker: Any, level: int) -> None:
+        witness()
+        original(2)
+
+    _on_each_sleep(sleep)
 
 
 @fault("S3", f"{_SLEEP}[1]", r"freed only", needs=("sleep",))

@@ -158,6 +158,7 @@ class Attempts:
             listed = next((issue for issue in known if issue.explains(cause.line)), None)
             if listed and result.outcome is Outcome.FAILED and not trial.leaks:
                 result.outcome, result.known_issue = Outcome.KNOWN, listed.link
+                result.known_from_source = listed.read_from_source
             return triage.asynchronous
         if trial.leaks:
             result.outcome = Outcome.FAILED
@@ -167,7 +168,7 @@ class Attempts:
             result.outcome = Outcome.SKIPPED
             result.cause = Cause(kind="skip", line=reason.removeprefix("Skipped: "))
         elif known:
-            result.known_issue = known[0].link
+            result.known_issue, result.known_from_source = known[0].link, known[0].read_from_source
         return False
 
     def _known_issues(self, nodeid: str) -> list[KnownIssue]:

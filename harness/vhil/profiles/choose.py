@@ -12,7 +12,7 @@ from vhil.locations import TARGETS
 from vhil.profiles.loading import find_profile, load_profile
 from vhil.profiles.schema import Profile
 
-_DECLARED_BY_PROFILE = {"vllm", "verl", "hub"}
+_DECLARED_BY_PROFILE = {"vllm", "verl", "hub", "exclusive"}
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,8 @@ def stack_of(info: RunInfo, node: Node | None = None) -> dict[str, str]:
         name: f"{package.version} ({package.commit})" if package.commit else package.version
         for name, package in (node or info).packages.items()
     }
-    return stack | ({"dtype": info.dtype} if info.dtype else {})
+    settings = {"dtype": info.dtype, "emulation": info.emulation}
+    return stack | {name: value for name, value in settings.items() if value}
 
 
 def _stopped(run: TargetRun) -> bool:

@@ -38,7 +38,7 @@ def _table(verdict: Verdict) -> Iterator[str]:
     grid = digest.grid(verdict.targets)
     if not digest.totals(verdict.targets):
         return
-    rows = [["suite", *(one_line(target.name) for target in verdict.targets)]]
+    rows = [["suite", *(one_line(target.label) for target in verdict.targets)]]
     rows += [
         [one_line(suite), *(digest.tally(cell) or "-" for cell in cells.values())]
         for suite, cells in grid.items()

@@ -113,6 +113,7 @@ def known_issues(targets: list[Target]) -> list[str]:
     return [
         f"{count(len(group.tests), 'test')} failed as listed in "
         f"{group.tests[0][1].known_issue or 'the profile'} ({cause_line(group.cause)})"
+        + (", which was read from source" if group.tests[0][1].known_from_source else "")
         for group in by_cause(targets, (Outcome.KNOWN,))
     ]
 

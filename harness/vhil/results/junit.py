@@ -52,7 +52,7 @@ def junit_xml(target: Target, verdict: Verdict, target_dir: Path) -> bytes:
         _add(case, Error(one_line(clip("; ".join(faults), _MOST_PER_CASE)), "run"))
         cases.setdefault("vhil", []).append(case)
 
-    report = JUnitXml(one_line(f"vhil {target.name}"))
+    report = JUnitXml(one_line(f"vhil {target.label}"))
     suites = [_suite(target, name, its_cases) for name, its_cases in cases.items()]
     for suite in suites:
         _add(report, suite)

@@ -21,6 +21,14 @@ class Target:
     replaced: list[TargetRun]
     results: list[Result]
 
+    @property
+    def emulation(self) -> str | None:
+        return next(filter(None, (run.info.emulation for run in self.runs + self.replaced)), None)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (emulation)" if self.emulation else self.name
+
 
 def merge(runs: Iterable[TargetRun]) -> list[Target]:
     by_name: dict[str, list[TargetRun]] = {}

@@ -74,6 +74,8 @@ class Result(Attempt):
     curve: ErrorCurve | None = None
     known_issue: str | None = None
     """The link of a listed issue that applies. With `passed`, the listing is out of date."""
+    known_from_source: bool = False
+    """That listing was read from upstream's source, and had not been seen on a device."""
     rerun: str = ""
     """A shell command, already quoted, that runs this test again."""
     earlier_attempts: list[Attempt] = []
@@ -150,6 +152,8 @@ class RunInfo(BaseModel):
     host: str = ""
     python: str = ""
     dtype: str = ""
+    emulation: str | None = None
+    """The name of the device plugin, if that only imitates a device."""
     packages: dict[str, Package] = {}
     """vhil and the stack under test."""
     devices: list[DeviceRecord] = []

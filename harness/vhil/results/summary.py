@@ -45,7 +45,7 @@ def _grid(verdict: Verdict) -> str:
     grid = digest.grid(verdict.targets)
     if not grid:
         return ""
-    rows = [["Suite", *(words(target.name) for target in verdict.targets)]]
+    rows = [["Suite", *(words(target.label) for target in verdict.targets)]]
     for suite, cells in grid.items():
         rows.append([words(suite)])
         for cell in cells.values():

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from vhil.devices.protocol import EMULATION
 from vhil.errors import ExitCode
+from vhil.locations import TARGETS
 from vhil.results import completeness
 from vhil.results.folder import TargetRun
 from vhil.results.merge import Target, cannot_attach, merge
@@ -82,9 +84,20 @@ def judge(
         for name in require
         if name not in present
     ]
+    findings += [
+        Finding(target.name, "this target is required, and an emulation ran under its name")
+        for target in targets
+        if target.name in require and _stands_in(target)
+    ]
     if not targets:
         findings.append(Finding("vhil", "no target ran"))
     return Verdict(targets, list(dict.fromkeys(findings)), allow_flaky)
+
+
+def _stands_in(target: Target) -> bool:
+    """A profile is named after its file, so any can take the name of a built-in target."""
+    built_in = {path.stem for path in TARGETS.glob("*.toml")}
+    return target.emulation is not None and target.name in built_in - {target.emulation}
 
 
 def _problems(target: Target, gate: bool) -> Iterator[Finding]:
@@ -149,6 +162,8 @@ def _partial(target: Target, required: bool) -> Iterator[Finding]:
 
 
 def _notes(target: Target) -> Iterator[str]:
+    if target.emulation:
+        yield EMULATION
     for run in target.runs:
         if run.info.nothing_affected:
             why = "" if run.info.selection_reasons else f": {run.info.nothing_affected}"
@@ -158,7 +173,8 @@ def _notes(target: Target) -> Iterator[str]:
         yield f"a retry replaced the unfinished run in {run.folder}"
     for result in target.results:
         if result.outcome is Outcome.PASSED and result.known_issue:
+            stale = "it was misread from source" if result.known_from_source else "that is fixed"
             yield (
                 f"{result.nodeid} passed, though it is listed as known issue "
-                f"{result.known_issue} (remove the listing if that is fixed)"
+                f"{result.known_issue} (remove the listing if {stale})"
             )

@@ -30,6 +30,7 @@ def describe_run(target: Target, settings: Settings) -> RunInfo:
         host=platform.node(),
         python=platform.python_version(),
         dtype=target.dtype,
+        emulation=target.profile.device if target.plugin.emulation else None,
         packages=stack_packages(target.profile.environment.get("PYTHONPATH")),
         adaptations=dict(target.plugin.adaptations),
         measurement_limits=target.profile.measurement_limits,

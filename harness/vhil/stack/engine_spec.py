@@ -98,3 +98,5 @@ class Startup:
     breakable_graphs: bool = False
     """vLLM captures this model without compiling it, and interprets what no graph fits."""
     model_runner: Runner = "v1"
+    share_of_experts: float = 1.0
+    """Of a layer's experts, how many this rank holds."""

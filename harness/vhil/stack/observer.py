@@ -48,6 +48,7 @@ class Observer:
             capture_bytes=self.capture_bytes,
             breakable_graphs=_uses_breakable_graphs(compilation),
             model_runner=runner_of(self.worker),
+            share_of_experts=_share_of_experts(model_of(self.worker)),
         )
 
     def _start_counting_replays(self) -> None:
@@ -109,6 +110,13 @@ def _uses_breakable_graphs(compilation: Any) -> bool:
     settled = getattr(compilation, "use_breakable_cudagraph", None)
     asked = getattr(hook("vllm:envs"), "VLLM_USE_BREAKABLE_CUDAGRAPH", False)
     return bool(asked if settled is None else settled)
+
+
+def _share_of_experts(model: Any) -> float:
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight") and hasattr(layer, "global_num_experts"):
+            return float(len(layer.w13_weight) / layer.global_num_experts)
+    return 1.0
 
 
 def _is_decoder_layer(module: Any) -> bool:

@@ -36,8 +36,10 @@ class CpuWorker(DeviceWorker):
 
     def memory_in_use(self) -> int:
         gc.collect()
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        # vLLM preloads tcmalloc into the workers that it spawns.
+        for release in ("malloc_trim", "MallocExtension_ReleaseFreeMemory"):
+            if trim := getattr(ctypes.CDLL(None), release, None):
+                trim(0)
         return psutil.Process().memory_info().rss
 
     def training_overrides(self) -> list[str]:

@@ -121,6 +121,12 @@ def emulate_attention() -> None:
     _supply("vllm.v1.attention.backends.mla.triton_mla", "mla", "decode_attention_fwd")
     _supply("vllm.v1.attention.backends.mla.triton_mla", "mla", "_compute_num_kv_splits")
 
+    @after_import("vllm._custom_ops")
+    def rotary(module: Any) -> None:
+        from vhil.devices.emulated.mla import for_strided_heads
+
+        module.rotary_embedding = for_strided_heads(member(module, "rotary_embedding"))
+
     @after_import("vllm.v1.attention.backends.cpu_attn")
     def paged(module: Any) -> None:
         from vhil.devices.emulated.attention import make_capturable

@@ -26,7 +26,7 @@ def make_capturable(backend: Any) -> None:
         blocks, kv_heads, block_size, head_size = rest["key_cache"].shape
         told = f"attention was told of {int(starts.max())} queries, in a batch of {len(query)}"
         check_access(starts.max() <= len(query), told)
-        check_access((0 < starts.diff()).all(), "attention was told of a negative query length")
+        check_access((starts.diff() > 0).all(), "attention was told of a negative query length")
         check_access((starts.diff() <= lengths).all(), "a query is longer than its sequence")
         check_block_table(block_table[:requests], lengths, blocks, block_size)
         rest["scheduler_metadata"] = plan(

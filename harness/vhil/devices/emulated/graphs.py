@@ -70,7 +70,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.namespace in _PYTHON_OPERATORS:
-            with self:
+            # Reentrant, so that what was compiled before the capture is not compiled again.
+            with self, torch.overrides.enable_reentrant_dispatch():
                 return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
         if _reads_on_the_host(func, args):
             raise RuntimeError(f"operation not permitted when stream is capturing: {func}")

@@ -1,5 +1,6 @@
 """The kernels under vLLM's MLA layer and its Triton backend, by the names that vLLM calls."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,21 @@ def attend(query: Any, key: Any, value: Any, scale: float, causal: bool) -> tupl
         scores.masked_fill_(later, float("-inf"))
     output = scores.softmax(-1) @ value.transpose(0, 1).float()
     return output.transpose(0, 1).to(query.dtype), scores.logsumexp(-1)
+
+
+def for_strided_heads(rotate: Callable[..., None]) -> Callable[..., None]:
+    """MLA rotates only the end of each head, and the CPU's kernel takes a packed row a token."""
+
+    def rotary_embedding(positions: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> None:
+        packed = [
+            None if heads is None else heads.flatten(1).contiguous() for heads in (query, key)
+        ]
+        rotate(positions, *packed, *args, **kwargs)
+        for heads, rotated in zip((query, key), packed, strict=True):
+            if heads is not rotated:
+                heads.copy_(rotated.view(heads.shape))
+
+    return rotary_embedding
 
 
 def _cached(cache: Any, blocks: Any, start: int, stop: int) -> Any:

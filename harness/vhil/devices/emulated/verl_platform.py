@@ -1,6 +1,7 @@
 """The emulated device as a verl platform, which verl imports through an environment variable."""
 
 from vhil.devices.cpu.verl_platform import CpuPlatform, HostModule, PlatformRegistry
+from vhil.stack.context import current
 
 
 class _DeviceModule(HostModule):
@@ -23,4 +24,5 @@ class EmulatedPlatform(CpuPlatform):
         return _DeviceId("cpu")
 
     def is_ipc_supported(self) -> bool:
-        return True
+        """A profile without it stands for a driver that is too old."""
+        return "device_ipc" in current().capabilities

@@ -13,6 +13,13 @@ _AS_ASKED = {
 
 
 class EmulatedPlatform(_CpuPlatform):
+    # For the small functions that vLLM compiles apart, which Inductor would take seconds each over.
+    simple_compile_backend = "eager"
+
+    @classmethod
+    def get_compile_backend(cls) -> str:
+        return "inductor"
+
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
