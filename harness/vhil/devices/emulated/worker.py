@@ -30,6 +30,10 @@ class EmulatedWorker(CpuWorker):
             )
         return {}
 
+    def training_overrides(self) -> list[str]:
+        """The rollout keeps verl's default, which is graphs."""
+        return [each for each in super().training_overrides() if "enforce_eager" not in each]
+
     def engine_router(self) -> Router:
         return DeviceWorker.engine_router(self)
 
