@@ -11,6 +11,7 @@ class Record:
     def __init__(self) -> None:
         self.facts: dict[str, Any] = {}
         self.measurements: dict[str, Measurement] = {}
+        self.models: list[str] = []
         self.curve: ErrorCurve | None = None
 
     def evidence(self, **facts: Any) -> None:

@@ -134,6 +134,7 @@ class Attempts:
             devices=trial.devices,
             evidence=trial.record.facts,
             measurements=trial.record.measurements,
+            models=trial.record.models,
             curve=trial.record.curve,
             rerun=rerun_command(run, item.nodeid),
         )

@@ -72,6 +72,8 @@ class Result(Attempt):
     evidence: dict[str, Any] = {}
     measurements: dict[str, Measurement] = {}
     curve: ErrorCurve | None = None
+    models: list[str] = []
+    """Those that the test asked for, each with its role, seed and source."""
     known_issue: str | None = None
     """The link of a listed issue that applies. With `passed`, the listing is out of date."""
     known_from_source: bool = False
@@ -101,6 +103,12 @@ class Shard(BaseModel):
 class Package(BaseModel):
     version: str
     commit: str | None = None
+    path: str | None = None
+    """The folder that is imported."""
+    edited: bool | None = None
+    """Whether its files differ from what was installed or committed. None if nothing says."""
+    edits: str | None = None
+    """A digest of those differences, which tells two edited copies apart."""
 
 
 class DeviceRecord(BaseModel):
