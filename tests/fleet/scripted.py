@@ -9,9 +9,10 @@ from vhil.fleet.ledger import Ledger
 from vhil.fleet.messages import Entry, Lost, News, Parcel, Placement
 from vhil.fleet.survey import survey
 from vhil.profiles.schema import Limits
-from vhil.results.folder import encode, read_run, write_info
+from vhil.results.folder import encode, read_results
 from vhil.results.records import Cause, DeviceRecord, Package, PlannedTest, Problem, Result, RunInfo
 from vhil.results.verdict import judge
+from vhil.running.mailbox import Mailbox
 from vhil.running.settings import Settings
 
 
@@ -128,12 +129,14 @@ class ScriptedCluster:
 
     def run(self, most_tasks=None, **limits):
         """Returns the gate's verdict."""
-        write_info(self.folder / "t", RunInfo(target="t"))
+        folder, mailbox = self.folder / "t", Mailbox(self.folder / "mailbox")
+        ledger = Ledger(folder, RunInfo(target="t"), folder / "logs", mailbox)
         settings, parcel = Settings(report_dir=self.folder), Parcel([], [], {}, "/")
-        job = Job("t", self.resource, Limits(**limits), settings, parcel, Ledger(self.folder / "t"))
+        job = Job("t", self.resource, Limits(**limits), settings, parcel, ledger)
         survey(self, [job])
         dispatch(self, [job], most_tasks)
-        [stored] = runs = read_run(self.folder)
+        mailbox.deliver(info := RunInfo(target="t"))
+        [stored] = runs = [read_results(folder, info)]
         self.results = {result.nodeid: result for result in stored.results}
         assert len(self.results) == len(stored.results), "a test has two results"
         self.outcomes = {name: result.outcome.value for name, result in self.results.items()}

@@ -14,7 +14,7 @@ from vhil.fleet.ledger import Ledger
 from vhil.fleet.task import in_order
 from vhil.fleet.versions import differences
 from vhil.locations import SUITES
-from vhil.results.folder import read_target, write_info
+from vhil.results.folder import read_target
 from vhil.results.records import RunInfo
 
 
@@ -95,8 +95,8 @@ def test_logs_arrive_whole_in_pieces_and_when_rewritten(tmp_path, monkeypatch):
     monkeypatch.setattr(outbox, "_MOST_BYTES_AT_ONCE", 7)
     log = tmp_path / "node" / "logs" / "test" / "engine.log"
     log.parent.mkdir(parents=True)
-    write_info(tmp_path / "here", RunInfo(target="t"))
-    box, ledger = outbox.Outbox(tmp_path / "node"), Ledger(tmp_path / "here")
+    box, here = outbox.Outbox(tmp_path / "node"), tmp_path / "here"
+    ledger = Ledger(here, RunInfo(target="t"), here / "logs", mailbox=None)
 
     for content in (b"", b"a first line\n", b"a first line\n\xff and more", b"anew"):
         log.write_bytes(content)

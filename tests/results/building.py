@@ -2,8 +2,11 @@
 
 import json
 
-from vhil.results.folder import write_info
+from vhil.results import reports
+from vhil.results.folder import INFO, encode, write_file
 from vhil.results.records import Cause, Package, PlannedTest, Problem, Result, RunInfo, Shard
+from vhil.results.search import read_runs
+from vhil.results.verdict import judge
 from vhil.selection.shards import plan_hash
 
 HOSTILE = (
@@ -30,6 +33,17 @@ def problem(exit_code, message="something is wrong"):
 def shard(index, count, whole):
     nodeids = [test.nodeid for test in whole]
     return Shard(index=index, count=count, plan_hash=plan_hash(nodeids), plan_size=len(nodeids))
+
+
+def write_info(folder, info):
+    write_file(folder / INFO, encode(info, indent=1))
+
+
+def write_reports(run_dir, allow_flaky=False):
+    runs = read_runs(run_dir)
+    verdict = judge(runs, allow_flaky=allow_flaky)
+    reports.write_reports(verdict, run_dir, {run.info.target: run.folder for run in runs})
+    reports.add_to_step_summary(verdict)
 
 
 def write_run(run_dir, results, target="cpu", unreported=(), **fields):

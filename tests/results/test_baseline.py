@@ -2,9 +2,9 @@ import pytest
 
 from results.building import nodeid, result, shard, write_run
 from vhil.results.baseline import compare
-from vhil.results.folder import read_runs
 from vhil.results.merge import merge
 from vhil.results.records import DeviceRecord, Measurement, Package
+from vhil.results.search import read_runs
 
 
 def night(tmp_path, day, results, name="", **info):

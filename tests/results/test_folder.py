@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from results.building import nodeid, result, write_run
+from results.building import nodeid, result, write_info, write_run
 from vhil.errors import MachineFault, UsageError
-from vhil.results.folder import append_result, read_run, read_runs, read_target, write_info, writing
+from vhil.results.folder import append_result, read_target, writing
 from vhil.results.records import Outcome, RunInfo
+from vhil.results.search import read_runs
 
 
 def test_what_is_written_is_read(tmp_path):
@@ -17,7 +18,7 @@ def test_what_is_written_is_read(tmp_path):
     write_info(tmp_path / "cpu", info)
     append_result(tmp_path / "cpu", failed)
 
-    (run,) = read_run(tmp_path)
+    (run,) = read_runs(tmp_path)
 
     assert (run.info, run.results, run.cut_off) == (info, [failed], False)
 
@@ -58,7 +59,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 with pytest.raises(VhilError):
     folder.append_result(target, records.Result(nodeid=big, suite="s", outcome="passed"))
 with pytest.raises(VhilError):
-    folder.write_info(target, records.RunInfo(target=big))
+    folder.write_file(target / "run.json", folder.encode(records.RunInfo(target=big)))
 """
     subprocess.run([sys.executable, "-B", "-c", script, folder], check=True)
 
@@ -98,7 +99,7 @@ def test_a_run_does_not_take_in_earlier_ones_under_its_folder(tmp_path):
     write_run(tmp_path / "run-1", [result(outcome="failed")])
     folder = write_run(tmp_path, [result()])
 
-    assert [run.folder for run in read_run(tmp_path)] == [folder]
+    assert [run.folder for run in read_runs(tmp_path)] == [folder]
 
 
 def test_fields_from_a_later_vhil_of_the_same_format_are_ignored(tmp_path):
@@ -132,4 +133,4 @@ def test_a_damaged_folder_gets_a_clear_error(tmp_path, name, content, message):
         path.write_bytes(content)
 
     with pytest.raises(UsageError, match=message):
-        read_run(tmp_path)
+        read_runs(tmp_path)

@@ -4,9 +4,8 @@ from xml.etree import ElementTree
 import pytest
 import xmlschema
 
-from results.building import result, write_hostile_run, write_run
+from results.building import result, write_hostile_run, write_reports, write_run
 from vhil.results.records import Attempt, Cause
-from vhil.results.reports import write_reports
 
 SCHEMA = xmlschema.XMLSchema(Path(__file__).with_name("schema") / "junit-10.xsd")
 

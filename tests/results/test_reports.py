@@ -4,8 +4,7 @@ import re
 
 from markdown_it import MarkdownIt
 
-from results.building import result, write_hostile_run, write_run
-from vhil.results.reports import write_reports
+from results.building import result, write_hostile_run, write_reports, write_run
 from vhil.results.text import printable
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from results.building import problem, result, shard, write_run
-from vhil.results.folder import read_run
 from vhil.results.records import Attempt, Measurement, Shard
+from vhil.results.search import read_runs
 from vhil.results.verdict import judge
 
 PASSED = result("test_passed")
@@ -52,7 +52,7 @@ def timed(value, kind):
 def test_a_run_and_the_gate_agree(tmp_path, results, info, code, reason, gate):
     write_run(tmp_path, results, **info)
 
-    verdict = judge(read_run(tmp_path), gate=gate)
+    verdict = judge(read_runs(tmp_path), gate=gate)
 
     assert verdict.exit_code == code
     assert reason in verdict.reasons[0] if reason else verdict.reasons == []
@@ -62,7 +62,7 @@ def test_a_run_and_the_gate_agree(tmp_path, results, info, code, reason, gate):
 def test_a_signal_is_the_runs_code_and_missing_tests_to_the_gate(tmp_path, code):
     write_run(tmp_path, [PASSED], problems=problem(code, "stopped"), **LOST)
 
-    alone, gated = judge(read_run(tmp_path)), judge(read_run(tmp_path), gate=True)
+    alone, gated = judge(read_runs(tmp_path)), judge(read_runs(tmp_path), gate=True)
 
     assert (alone.exit_code, alone.reasons) == (code, ["cpu: stopped"])
     assert gated.exit_code == 1
@@ -71,7 +71,7 @@ def test_a_signal_is_the_runs_code_and_missing_tests_to_the_gate(tmp_path, code)
 def test_an_allowed_flaky_test_is_still_noted(tmp_path):
     write_run(tmp_path, [result(outcome="flaky")])
 
-    verdict = judge(read_run(tmp_path), allow_flaky=True)
+    verdict = judge(read_runs(tmp_path), allow_flaky=True)
 
     assert verdict.exit_code == 0
     assert "flaky" in verdict.notes[0]
@@ -82,14 +82,14 @@ def test_only_the_gate_expects_a_shard_to_be_whole(tmp_path, results):
     own = shard(1, 2, [PASSED, SKIPPED, FAILED])
     write_run(tmp_path, results, shard=own, required_suites=["graph_parity"])
 
-    assert judge(read_run(tmp_path)).exit_code == 0
-    assert judge(read_run(tmp_path), gate=True).exit_code == 1
+    assert judge(read_runs(tmp_path)).exit_code == 0
+    assert judge(read_runs(tmp_path), gate=True).exit_code == 1
 
 
 def test_a_shard_of_an_empty_plan_fails(tmp_path):
     write_run(tmp_path, [], shard=Shard(index=1, count=2))
 
-    assert judge(read_run(tmp_path)).exit_code == 1
+    assert judge(read_runs(tmp_path)).exit_code == 1
 
 
 def test_no_runs_are_not_a_pass():

@@ -10,11 +10,22 @@ from vhil.checks.logprobs import Mismatch
 from vhil.diagnose.triage import Triage, triage_files
 from vhil.errors import CannotAttach, MachineFault, UsageError
 from vhil.locations import cache_dir
-from vhil.process.failures import ChildCrashed, ChildFailure, ChildFlooded, ChildHung, summarise
+from vhil.process.failures import (
+    ChildCrashed,
+    ChildFailure,
+    ChildFlooded,
+    ChildHung,
+    message_of,
+    summarise,
+)
 from vhil.results.records import Cause
+from vhil.results.text import clip
+from vhil.secrets import redact
 
 _NO_SPACE_BYTES = 16 << 20
 _LONGEST_LINE = 1000
+# A static check names every finding in its first line.
+_LONGEST_ASSERTION = 20_000
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
 _CANNOT_ATTACH = re.compile(rf"\b{CannotAttach.__name__}: (.+)")
 # Errors of a device or the host, which native code often answers by aborting or by waiting.
@@ -32,8 +43,18 @@ def read_logs(error: BaseException, trial: Trial) -> Triage:
     return triage_files(logs, trial.logs)
 
 
+def excerpt(text: str, most: int) -> str:
+    """Its two ends. Secrets are hidden in more than is kept, so no cut leaves half of one."""
+    return clip(redact(clip(text, 8 * most)), most)
+
+
+def _first_line(text: str) -> str:
+    return (redact(text[: 16 * _LONGEST_LINE]).splitlines() or [""])[0][:_LONGEST_LINE]
+
+
 def cause_of(error: BaseException, triage: Triage) -> Cause:
-    line = (str(error).strip().splitlines() or [type(error).__name__])[0][:_LONGEST_LINE]
+    message = message_of(error) or type(error).__name__
+    line = _first_line(message)
     if isinstance(error, MachineFault):
         return Cause(kind="machine", line=line, blame="machine")
     if isinstance(error, UsageError):
@@ -41,10 +62,11 @@ def cause_of(error: BaseException, triage: Triage) -> Cause:
         return Cause(kind=kind, line=line, blame="setup")
     if isinstance(error, AssertionError):
         kind = "mismatch" if isinstance(error, Mismatch) else "assertion"
-        return Cause(kind=kind, line=str(error).strip().partition("\n")[0] or line, blame="stack")
+        line = excerpt(message, _LONGEST_ASSERTION).partition("\n")[0]
+        return Cause(kind=kind, line=line, blame="stack")
     if not isinstance(error, ChildFailure):
-        return Cause(kind="python-error", line=summarise(error).partition("\n")[0][:_LONGEST_LINE])
-    logged = (triage.message or triage.line or "")[:_LONGEST_LINE]
+        return Cause(kind="python-error", line=_first_line(summarise(error)))
+    logged = redact(triage.message or triage.line or "")[:_LONGEST_LINE]
     if refusal := _CANNOT_ATTACH.search(logged):
         # Raised in one of the stack's own processes, it comes back only through the log.
         return Cause(kind="cannot-attach", line=refusal[1], blame="setup")

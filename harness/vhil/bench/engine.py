@@ -12,6 +12,7 @@ from vhil.bench.workloads import Workload, locate
 from vhil.checks.generation import Generation, Prompt
 from vhil.errors import UsageError
 from vhil.process.child import Child
+from vhil.secrets import remember
 from vhil.stack import preload
 from vhil.stack.attach import missing
 from vhil.stack.engine_spec import Activity, EngineSpec, Startup
@@ -22,6 +23,7 @@ _QUIET_SECONDS = 0.25
 
 def specify(bench: Bench, model: Model, options: dict[str, Any]) -> EngineSpec:
     """Options that `EngineSpec` lacks are vLLM's own engine arguments."""
+    remember(options)
     own = {name: options.pop(name) for name in list(options) if name in EngineSpec.__annotations__}
     spec = EngineSpec(
         model=str(model.path),

@@ -1,10 +1,16 @@
 """What a test shows for itself, whether it passes or fails."""
 
-import json
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
+from vhil.errors import UsageError
 from vhil.results.records import ErrorCurve, Measurement
+
+_MOST_CHARACTERS = 4_000_000
+_DEEPEST = 50
+_CHARACTERS_PER_ITEM = 8
+_WIDEST_INTEGER_BITS = 1024
 
 
 class Record:
@@ -13,9 +19,16 @@ class Record:
         self.measurements: dict[str, Measurement] = {}
         self.models: list[str] = []
         self.curve: ErrorCurve | None = None
+        self._sizes: dict[str, int] = {}
+        self._room = _MOST_CHARACTERS
 
     def evidence(self, **facts: Any) -> None:
-        self.facts.update(json.loads(json.dumps(facts, default=_plain)))
+        __tracebackhide__ = True
+        for name, value in facts.items():
+            room = self._room + self._sizes.get(name, 0)
+            copier = _Copier(name, room)
+            self.facts[name] = copier.copy(value, depth=1)
+            self._room, self._sizes[name] = copier.room, room - copier.room
 
     def measure(
         self,
@@ -26,16 +39,66 @@ class Record:
         kind: Literal["error", "memory", "time", "rate"] = "error",
         limit: float | None = None,
     ) -> None:
-        """Of several measurements with one name, the worst against its limit is kept."""
-        finite = float(value) if math.isfinite(value) else None
-        new = Measurement(value=finite, unit=unit, kind=kind, limit=limit)
-        self.measurements[name] = max(self.measurements.get(name, new), new, key=_badness)
+        """Of several with one name, the worst against its limit is kept, and so is the extreme."""
+        __tracebackhide__ = True
+        try:
+            finite = float(value) if math.isfinite(value) else None
+            new = Measurement(value=finite, unit=unit, kind=kind, limit=limit)
+        except (TypeError, ValueError, OverflowError):
+            raise UsageError(
+                f"cannot measure {name!r}. `value` and `limit` are single numbers, `unit` is "
+                'text, and `kind` is "error", "memory", "time" or "rate".'
+            ) from None
+        old = self.measurements.get(name := str(name), new)
+        if (old.kind == "rate") != (kind == "rate"):
+            raise UsageError(f"{name!r} is measured both as a rate and not. Use two names.")
+        kept = self.measurements[name] = max(old, new, key=_badness)
+        if kept.value is not None:
+            values = [each for each in (old.value, old.extreme, new.value) if each is not None]
+            extreme = min(values) if kind == "rate" else max(values)
+            kept.extreme = None if extreme == kept.value else extreme
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+class _Copier:
+    """Makes JSON's own types of a value, and stops as soon as that passes a limit."""
+
+    def __init__(self, name: str, room: int) -> None:
+        self._name = name
+        self.room = room
+
+    def copy(self, value: Any, depth: int) -> Any:
+        if depth > _DEEPEST:
+            raise self._refusal(f"is nested over {_DEEPEST} deep, or holds itself")
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=str)
+        elif not isinstance(value, Mapping | list | tuple):
+            value = self._converted(value)
+        self.room -= _CHARACTERS_PER_ITEM + (len(value) if isinstance(value, str) else 0)
+        self._require(0)
+        if isinstance(value, Mapping):
+            return {str(self.copy(k, depth + 1)): self.copy(v, depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.copy(item, depth + 1) for item in value]
+        return value
+
+    def _converted(self, value: Any) -> Any:
+        if isinstance(size := getattr(value, "size", None), int) and hasattr(value, "tolist"):
+            self._require(size * _CHARACTERS_PER_ITEM)
+        try:
+            value = value.tolist() if hasattr(value, "tolist") else value
+            if isinstance(value, int) and value.bit_length() > _WIDEST_INTEGER_BITS:
+                return hex(value)
+            plain = value is None or isinstance(value, str | int | float | list)
+            return value if plain else str(value)
+        except Exception as error:
+            return f"<a {type(value).__name__} that raised {type(error).__name__} when shown>"
+
+    def _require(self, characters: int) -> None:
+        if characters > self.room:
+            raise self._refusal(f"takes the test past {_MOST_CHARACTERS:,} characters")
+
+    def _refusal(self, why: str) -> UsageError:
+        return UsageError(f"the evidence {self._name!r} {why}. Record a summary of it.")
 
 
 def _badness(measurement: Measurement) -> float:

@@ -1,17 +1,23 @@
 """`vhil gate`: merges run folders and gives one verdict."""
 
 import argparse
+import contextlib
 import gc
 from collections.abc import Sequence
 from pathlib import Path
 
+from vhil.cli.arguments import option_in
+from vhil.errors import VhilError
 from vhil.results import gate_folder
 from vhil.results.baseline import compare, describe
 from vhil.results.console import closing_text
-from vhil.results.folder import TargetRun, read_runs
-from vhil.results.reports import publish
+from vhil.results.folder import PAGE, VERDICT
+from vhil.results.ownership import holding, is_ours, refuse_others
+from vhil.results.reports import add_to_step_summary, publishing, report_files, write_reports
+from vhil.results.search import Found, search
 from vhil.results.text import one_line
 from vhil.results.verdict import judge
+from vhil.running.signals import stopping_on_sigterm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,31 +55,48 @@ def main(args: argparse.Namespace) -> int:
     # Every result lives to the end, and collecting among them is a third of a large merge.
     gc.disable()
     try:
-        return _gate(args)
+        gate_folder.refuse_run_folders(args.out, [*args.dirs, *args.baseline])
+        with stopping_on_sigterm(), holding(args.out):
+            gate_folder.clear(args.out)
+            return _gate(args)
     finally:
         gc.enable()
 
 
+def refused(argv: Sequence[str]) -> None:
+    out = Path(option_in(argv, "--out") or gate_folder.DEFAULT)
+    with contextlib.suppress(VhilError):
+        if is_ours(out / VERDICT):
+            with holding(out):
+                gate_folder.clear(out)
+
+
 def _gate(args: argparse.Namespace) -> int:
-    runs = _read(args.dirs, besides=[])
-    baselines = _read(args.baseline, besides=runs)
+    found = _read(args.dirs, besides=[args.out])
+    runs = found.runs
+    baselines = _read(args.baseline, besides=[args.out]).runs
+    baselines = [run for run in baselines if not any(run.folder.samefile(r.folder) for r in runs)]
     targets = [*(run.info.target for run in runs), *args.require]
     folders = gate_folder.target_folders(args.out, targets)
-    gate_folder.clear(args.out, folders, [*args.dirs, *args.baseline])
-    gate_folder.gather_logs(runs, folders)
-
-    verdict = judge(runs, allow_flaky=args.allow_flaky, gate=True, require=args.require)
+    verdict = judge(
+        runs, allow_flaky=args.allow_flaky, gate=True, require=args.require, remarks=found.unread
+    )
     comparisons = compare(verdict.targets, baselines) if args.baseline else []
-    gate_folder.write_verdict(args.out, verdict, folders)
-    publish(verdict, args.out, folders, comparisons)
+    with publishing(verdict, args.out, folders):
+        refuse_others([*report_files(args.out, folders), args.out / VERDICT])
+        gate_folder.write_verdict(
+            args.out, verdict, folders, gate_folder.gather_logs(runs, folders)
+        )
+        write_reports(verdict, args.out, folders, comparisons)
+    add_to_step_summary(verdict, comparisons)
     print(closing_text(runs, verdict, describe(comparisons)))
-    print(f"Report: {one_line(str(args.out / 'index.html'))}")
+    if is_ours(args.out / PAGE):
+        print(f"Report: {one_line(str(args.out / PAGE))}")
     return verdict.exit_code
 
 
-def _read(dirs: Sequence[Path], besides: Sequence[TargetRun]) -> list[TargetRun]:
+def _read(dirs: Sequence[Path], besides: Sequence[Path]) -> Found:
     """Each run once, though it be named twice or reached by a link."""
-    runs = {run.folder.resolve(): run for folder in dirs for run in read_runs(folder)}
-    for run in besides:
-        runs.pop(run.folder.resolve(), None)
-    return list(runs.values())
+    each = [search(folder, besides) for folder in dirs]
+    runs = {run.folder.resolve(): run for found in each for run in found.runs}
+    return Found(list(runs.values()), [problem for found in each for problem in found.unread])

@@ -1,15 +1,19 @@
-"""Dispatches to a command's module, which has `add_arguments(parser)` and `main(args)`."""
+"""Dispatches to a command's module, which has `add_arguments(parser)` and `main(args)`.
+
+One that writes a verdict also has `refused(argv)`, which takes back an earlier one.
+"""
 
 import argparse
 import importlib
-import io
-import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 from types import ModuleType
 
 from vhil.errors import ExitCode, VhilError
+from vhil.secrets import redact, remember
+from vhil.terminal import screened
 
 COMMANDS = {
     "run": "run suites on one or more targets",
@@ -23,21 +27,27 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    try:
-        command, args = parse(list(sys.argv[1:] if argv is None else argv))
-        return int(command.main(args))
-    except VhilError as error:
-        print(f"vhil: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        return ExitCode.INTERRUPTED
-    except BrokenPipeError:
-        # The reader has gone; without this, Python complains again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return ExitCode.USAGE
+    remember()
+    with screened():
+        try:
+            command, args = parse(list(sys.argv[1:] if argv is None else argv))
+            return int(command.main(args))
+        except VhilError as error:
+            message, code = str(error), error.exit_code
+        except KeyboardInterrupt:
+            return ExitCode.INTERRUPTED
+        except OSError as error:
+            message, code = f"{error}. Check that path, and the command's input.", ExitCode.USAGE
+        except Exception as error:
+            # Left alone, Python would exit with 1, which means a regression.
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            message = (
+                f"cannot go on after {type(error).__name__} at {frame.filename}:{frame.lineno}: "
+                f"{error}. Check the command's input, and report this if that is sound."
+            )
+            code = ExitCode.USAGE
+        print(f"vhil: {redact(message)}", file=sys.stderr)
+        return code
 
 
 def parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
@@ -58,7 +68,12 @@ def parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
     own, passed_on = argv[1:], []
     if "--" in own and parsers[name].get_default("pytest_args") is not None:
         own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
-    args = parsers[name].parse_intermixed_args(own)
+    try:
+        args = parsers[name].parse_intermixed_args(own)
+    except SystemExit as ending:
+        if ending.code and hasattr(command, "refused"):
+            command.refused(own)
+        raise
     if passed_on:
         args.pytest_args = passed_on
     return command, args

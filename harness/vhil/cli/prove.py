@@ -1,16 +1,19 @@
 """`vhil prove`."""
 
 import argparse
-import json
+import contextlib
 from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 
-from vhil.cli.arguments import add_report_dir
+from vhil.cli.arguments import add_report_dir, option_in
 from vhil.devices.protocol import EMULATION
-from vhil.errors import ExitCode, UsageError
+from vhil.errors import ExitCode, UsageError, VhilError
 from vhil.faults import FAULTS, Fault
-from vhil.profiles.choose import resolve_target
+from vhil.profiles.choose import Target, resolve_target
 from vhil.proving.prover import Prover
-from vhil.results.folder import write_file
+from vhil.results.folder import PROOFS, encode, write_file
+from vhil.results.ownership import holding, is_ours, refuse_others, remove_ours
 from vhil.results.text import one_line
 from vhil.running.folders import run_folder
 from vhil.spelling import suggest
@@ -32,10 +35,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_report_dir(parser, "default: reports/prove/<run-id>")
 
 
+def refused(argv: Sequence[str]) -> None:
+    _retract(option_in(argv, "--report-dir"))
+
+
+def _retract(chosen: str | None) -> None:
+    if chosen and is_ours(run_folder(chosen) / PROOFS):
+        with contextlib.suppress(VhilError), holding(folder := run_folder(chosen)):
+            remove_ours([folder / PROOFS])
+
+
 def main(args: argparse.Namespace) -> int:
+    if not args.list:
+        _retract(args.report_dir)
     faults = _chosen(args.faults)
-    width = max(len(fault.name) for fault in faults)
     if args.list:
+        width = max(len(fault.name) for fault in faults)
         for fault in faults:
             print(
                 f"{fault.name:<{width}}  {fault.suite:<12}  {fault.mechanism:<7}  {fault.summary}"
@@ -46,6 +61,13 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError(f"--smallest takes faults that have a size: {sized}.")
 
     target, folder = resolve_target(args.target), run_folder(args.report_dir, "prove")
+    with holding(folder):
+        refuse_others([folder / PROOFS])
+        return _prove(faults, target, folder, args.smallest)
+
+
+def _prove(faults: list[Fault], target: Target, folder: Path, smallest: bool) -> int:
+    width = max(len(fault.name) for fault in faults)
     print(
         f"vhil: {target.note or f'target {target.name}'}. First, the tests without faults.",
         flush=True,
@@ -58,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
     for fault in faults:
         proof = prover.prove(fault)
         verdict, reason = proof.verdict + " (simulated)" * fault.simulated, proof.reason
-        if args.smallest and proof.verdict == "caught":
+        if smallest and proof.verdict == "caught":
             reason = f"down to a size of {prover.smallest_caught(fault) or fault.size:g}"
         shown = one_line(reason[:_LONGEST_REASON] if proof.verdict == "caught" else reason)
         print(f"{fault.name:<{width}}  {fault.suite:<12}  {verdict:<18}  {shown}", flush=True)
@@ -72,7 +94,7 @@ def main(args: argparse.Namespace) -> int:
                 "reason": reason,
             }
         )
-        write_file(folder / "proofs.json", json.dumps(rows, indent=1).encode())
+        write_file(folder / PROOFS, encode(rows, indent=1))
     counts = Counter(row["verdict"] for row in rows)
     print(f"\n{', '.join(f'{n} {verdict}' for verdict, n in counts.items())}\nRuns: {folder}")
     if counts["missed"] or not (counts["caught"] or counts["no verdict"]):

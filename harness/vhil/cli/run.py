@@ -1,27 +1,25 @@
 """`vhil run`."""
 
 import argparse
+import contextlib
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from vhil.cli.arguments import add_report_dir, whole_number, worker_count
-from vhil.errors import ExitCode, MachineFault, UsageError
+from vhil.cli.arguments import add_report_dir, option_in, whole_number, worker_count
+from vhil.errors import ExitCode, UsageError
 from vhil.locations import SUITES, suite_names
 from vhil.profiles.choose import Target, resolve_target
-from vhil.results.console import closing_text
-from vhil.results.folder import is_target, read_run, read_target, write_info
-from vhil.results.merge import cannot_attach
-from vhil.results.records import Outcome
-from vhil.results.reports import write_reports
-from vhil.running.folders import prepare_target_folder, run_folder
-from vhil.running.opening import describe_run, now
-from vhil.running.pytest_process import announce, call_pytest, close_stopped, run_target
+from vhil.running.closing import conclude
+from vhil.running.folders import holding_run_folder, retract, run_folder
+from vhil.running.pytest_process import call_pytest, run_target
+from vhil.running.recorder import Recorder
 from vhil.running.settings import Settings
-from vhil.running.suites import locate_suite, whole_suites
+from vhil.running.signals import Forwarder, stopping_on_sigterm
+from vhil.running.suites import locate_suite, shadowed_folders, touched_suites, whole_suites
 from vhil.selection.changed import affected
 from vhil.selection.shards import parse_shard, read_durations
 
-_FILTERS = ("-k", "-m", "--deselect", "--ignore")
 _LISTING = {"--collect-only", "--co", "--fixtures", "--markers", "--help", "-h"}
 
 
@@ -50,81 +48,99 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--changed", type=Path, metavar="FILE", help="run only what these paths can affect")
 
 
-def main(args: argparse.Namespace) -> int:
-    paths = [locate_suite(suite) for suite in args.suites or suite_names()]
-    fleet = None
-    if args.ray is not None:
-        from vhil.fleet.command import Fleet
+def refused(argv: Sequence[str]) -> None:
+    retract(option_in(argv, "--report-dir"))
 
-        fleet = Fleet(args.ray)
-    targets = _targets(args.target or (fleet.default_targets() if fleet else None))
-    reasons: list[str] = []
-    if args.changed:
-        paths, reasons = _affected_paths(args.changed, paths)
-    filtered = any(argument.startswith(_FILTERS) for argument in args.pytest_args)
-    common = Settings(
+
+def main(args: argparse.Namespace) -> int:
+    if _LISTING & set(args.pytest_args):
+        return _list(args)
+    with contextlib.ExitStack() as held:
+        try:
+            with stopping_on_sigterm(), contextlib.ExitStack() as opening:
+                paths, settings = _select(args)
+                fleet = None
+                if args.ray is not None:
+                    from vhil.fleet.command import Fleet
+
+                    fleet = Fleet(args.ray, paths, args.pytest_args)
+                targets = _targets(args.target or (fleet.default_targets() if fleet else None))
+                runs = [(target, _for_target(settings, target, args)) for target in targets]
+                opening.enter_context(
+                    holding_run_folder(settings.report_dir, [t.name for t in targets])
+                )
+                recorders = [Recorder(*run) for run in runs]
+                stack = opening.pop_all()
+        except BaseException:
+            retract(args.report_dir)
+            raise
+        held.enter_context(stack)
+        signals = held.enter_context(Forwarder())
+        if paths and fleet:
+            most_tasks = None if args.workers in (None, "auto") else max(1, int(args.workers))
+            fleet.run(recorders, signals, most_tasks)
+        for recorder in recorders:
+            if not paths:
+                recorder.info.nothing_affected = "; ".join(settings.selection_reasons)
+                recorder.close()
+            elif not fleet:
+                run_target(recorder, _pytest_arguments(paths, args), signals)
+        code, closing = conclude(recorders, args.allow_flaky)
+    print(f"\n{closing}")
+    return code
+
+
+def _list(args: argparse.Namespace) -> int:
+    paths, settings = _select(args)
+    [target, *_] = _targets(args.target)
+    if not paths:
+        # Given no path, pytest would collect whatever lies in the current folder.
+        print(f"vhil: no test is affected: {'; '.join(settings.selection_reasons)}")
+        return ExitCode.OK
+    with Forwarder() as signals:
+        status = call_pytest(
+            _for_target(settings, target, args), _pytest_arguments(paths, args), signals
+        )
+    return ExitCode.USAGE if status else ExitCode.OK
+
+
+def _select(args: argparse.Namespace) -> tuple[list[str], Settings]:
+    paths = list(dict.fromkeys(map(locate_suite, args.suites or suite_names())))
+    settings = Settings(
         report_dir=run_folder(args.report_dir),
         tier=args.tier,
         command=["vhil", *sys.argv[1:]],
         managed=True,
-        whole_suites=[] if filtered else whole_suites(paths),
-        selection_reasons=reasons,
+        pytest_arguments=args.pytest_args,
+        ray=args.ray,
+        notes=shadowed_folders(args.suites),
         seed=args.seed,
         shuffle=args.shuffle,
         reruns=args.reruns,
         cold=args.cold,
         shard=parse_shard(args.shard),
     )
-    arguments = [*paths, *(["-n", args.workers] if args.workers else []), *args.pytest_args]
-    runs = []
-    for target in targets:
-        durations = read_durations(args.durations_from, target.name)
-        own = common.model_copy(update={"target": target.argument, "durations": durations})
-        runs.append((target, own))
-        if target.note:
-            print(f"vhil: {target.note}", flush=True)
-    if _LISTING & set(args.pytest_args):
-        return ExitCode.USAGE if call_pytest(runs[0][1], arguments)[0] else ExitCode.OK
-    try:
-        if paths and fleet:
-            most_tasks = None if args.workers in (None, "auto") else max(1, int(args.workers))
-            fleet.run(runs, paths, args.pytest_args, most_tasks)
-        elif paths:
-            _run_each(runs, arguments)
-        else:
-            for target, settings in runs:
-                _record_nothing_affected(target, settings)
-        verdict = write_reports(common.report_dir, allow_flaky=args.allow_flaky)
-    except MachineFault as fault:
-        print(f"vhil: {fault}", file=sys.stderr)
-        return (
-            ExitCode.REGRESSION if _saw_regression(common.report_dir, targets) else fault.exit_code
-        )
-    print(f"\n{closing_text(read_run(common.report_dir), verdict)}\nReports: {common.report_dir}")
-    return verdict.exit_code
+    if args.changed:
+        found = affected(args.changed, suite_names())
+        settings.affected_suites, settings.selection_reasons = found.suites, found.reasons
+        # Only whole built-in suites are ever left out: nothing says what another depends on.
+        spared = {str(SUITES / name) for name in suite_names() if name not in found.suites}
+        paths = [path for path in paths if path not in spared]
+    settings.suites, settings.whole_suites = touched_suites(paths), whole_suites(paths)
+    for note in settings.notes:
+        print(f"vhil: {note}")
+    return paths, settings
 
 
-def _run_each(runs: list[tuple[Target, Settings]], arguments: list[str]) -> None:
-    if len(runs) > 1:
-        for target, settings in runs:
-            announce(target, settings)
-    stopped_by = 0
-    for target, settings in runs:
-        if stopped_by:
-            close_stopped(settings.report_dir / target.name, stopped_by)
-        else:
-            stopped_by = run_target(target, settings, arguments)
+def _pytest_arguments(paths: list[str], args: argparse.Namespace) -> list[str]:
+    return [*paths, *(["-n", args.workers] if args.workers else []), *args.pytest_args]
 
 
-def _saw_regression(report_dir: Path, targets: list[Target]) -> bool:
-    """Among the results that were written before the disk filled up."""
-    folders = [report_dir / target.name for target in targets]
-    return any(
-        result.outcome is Outcome.FAILED and not cannot_attach(result)
-        for folder in folders
-        if is_target(folder)
-        for result in read_target(folder).results
-    )
+def _for_target(settings: Settings, target: Target, args: argparse.Namespace) -> Settings:
+    if target.note:
+        print(f"vhil: {target.note}")
+    durations = read_durations(args.durations_from, target.name)
+    return settings.model_copy(update={"target": target.argument, "durations": durations})
 
 
 def _targets(names: list[str] | None) -> list[Target]:
@@ -133,17 +149,3 @@ def _targets(names: list[str] | None) -> list[Target]:
         if targets.setdefault(target.name, target).argument != target.argument:
             raise UsageError(f"two profiles are named {target.name}. Rename one of the files.")
     return list(targets.values())
-
-
-def _affected_paths(changed: Path, paths: list[str]) -> tuple[list[str], list[str]]:
-    """Only whole built-in suites are ever left out: nothing says what another depends on."""
-    found = affected(changed, whole_suites(paths))
-    spared = {str(SUITES / name) for name in suite_names() if name not in found.suites}
-    return [path for path in paths if path not in spared], list(found.reasons)
-
-
-def _record_nothing_affected(target: Target, settings: Settings) -> None:
-    info, folder = describe_run(target, settings), settings.report_dir / target.name
-    info.nothing_affected, info.finished = "; ".join(settings.selection_reasons), now()
-    prepare_target_folder(folder)
-    write_info(folder, info)

@@ -1,7 +1,6 @@
 """`vhil triage`: the first cause in a log, for a person or as JSON."""
 
 import argparse
-import json
 import os
 import sys
 import textwrap
@@ -13,6 +12,8 @@ from vhil.diagnose.triage import Triage
 from vhil.diagnose.triage.analyse import analyse, file_blocks
 from vhil.diagnose.triage.source import Block, logs_in, read_blocks
 from vhil.errors import ExitCode, UsageError
+from vhil.secrets import redact
+from vhil.terminal import print_json
 
 _WIDTH = 100
 _PIPE = "standard input"
@@ -35,7 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     triage = analyse(_logs(args.logs), args.signatures)
-    print(json.dumps(asdict(triage), indent=2) if args.json else "\n".join(_report(triage)))
+    if args.json:
+        print_json(asdict(triage))
+    else:
+        print("\n".join(_report(triage)))
     return ExitCode.OK
 
 
@@ -85,5 +89,6 @@ def _report(triage: Triage) -> Iterator[str]:
 
 
 def _shortened(text: str, most: int) -> str:
+    text = redact(text)
     shown = "".join(char if char.isprintable() else " " for char in text[:most])
     return shown + "..." * (len(text) > most)

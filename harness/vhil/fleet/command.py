@@ -2,12 +2,11 @@
 
 import contextlib
 import importlib.util
-import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from typing import Any
 
@@ -16,15 +15,12 @@ from vhil.errors import MachineFault, UsageError, VhilError
 from vhil.fleet.address import check_reachable, parse_address
 from vhil.fleet.jobs import Job
 from vhil.fleet.ledger import Ledger
-from vhil.fleet.messages import Parcel
 from vhil.fleet.parcel import pack
 from vhil.locations import TARGETS
 from vhil.process.linux import describe_exit
-from vhil.profiles.choose import Target
-from vhil.results.folder import read_target
-from vhil.results.records import Problem
-from vhil.running.pytest_process import Forwarder, announce, close_run, close_stopped
-from vhil.running.settings import Settings
+from vhil.running.mailbox import Mailbox
+from vhil.running.recorder import Recorder
+from vhil.running.signals import Forwarder
 from vhil.secrets import redact
 
 _RUN_DRIVER = (
@@ -37,12 +33,13 @@ _POLL_SECONDS = 0.2
 
 
 class Fleet:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, paths: Sequence[str], pytest_arguments: Sequence[str]) -> None:
         self._address = parse_address(address)
         if importlib.util.find_spec("ray") is None:
             raise UsageError("--ray needs Ray, in the cluster's version: pip install 'vhil[ray]'.")
         self._driver: subprocess.Popen[bytes] | None = None
         self._signals = Forwarder()
+        self._parcel = pack(paths, pytest_arguments)
 
     def default_targets(self) -> list[str]:
         """Each built-in accelerator that the cluster offers, or else `cpu`."""
@@ -59,48 +56,49 @@ class Fleet:
         return names
 
     def run(
-        self,
-        runs: Sequence[tuple[Target, Settings]],
-        paths: Sequence[str],
-        pytest_arguments: Sequence[str],
-        most_tasks: int | None,
+        self, recorders: Sequence[Recorder], signals: Forwarder, most_tasks: int | None
     ) -> None:
-        parcel = pack(paths, pytest_arguments)
-        if unnamed := [target for target, _ in runs if not target.plugin.ray_resource]:
+        self._signals, failure = signals, None
+
+        def sync() -> None:
+            for recorder in recorders:
+                recorder.sync()
+
+        try:
+            jobs = [self._open(recorder) for recorder in recorders]
+            if self._driver is None:
+                self._join()
+            self._exchange((jobs, most_tasks), meanwhile=sync)
+        except VhilError as error:
+            failure = error
+        finally:
+            self._leave()
+        sync()
+        for recorder in recorders:
+            if recorder.info.finished:
+                pass
+            elif signals.received:
+                recorder.stopped_by(signals.received[0])
+            elif failure:
+                recorder.problem(str(failure), failure.exit_code)
+            recorder.close()
+
+    def _open(self, recorder: Recorder) -> Job:
+        target, info = recorder.target, recorder.info
+        # This machine's own stack is not what is tested.
+        info.host, info.python, info.packages = f"Ray at {self._address}", "", {}
+        if not (resource := target.plugin.ray_resource):
             raise UsageError(
-                f"the device plugin {unnamed[0].profile.device!r} does not say what Ray calls its "
+                f"the device plugin {target.profile.device!r} does not say what Ray calls its "
                 "devices. Set its `ray_resource`, or run without --ray."
             )
-        jobs = [self._open(target, settings, parcel) for target, settings in runs]
-        problem = None
-        with self._signals:
-            try:
-                if self._driver is None:
-                    self._join()
-                self._exchange((jobs, most_tasks))
-            except VhilError as error:
-                problem = Problem(message=str(error), exit_code=error.exit_code)
-            finally:
-                self._leave()
-        for folder in (job.ledger.folder for job in jobs):
-            if read_target(folder).info.finished:
-                continue
-            if self._signals.received:
-                close_stopped(folder, self._signals.received[0])
-            elif problem:
-                close_run(folder, problem)
-
-    def _open(self, target: Target, settings: Settings, parcel: Parcel) -> Job:
-        announce(target, settings)
-        rerun_suffix = f" --ray {shlex.quote(self._address.text)}"
-        ledger = Ledger(settings.report_dir / target.name, rerun_suffix)
-        # This machine's own stack is not what is tested.
-        info = ledger.info
-        info.host, info.python, info.packages = f"Ray at {self._address}", "", {}
-        ledger.save()
-        settings = settings.model_copy(update={"profile": target.profile, "dealt": True})
-        resource, limits = str(target.plugin.ray_resource), target.profile.limits
-        return Job(target.name, resource, limits, settings, parcel, ledger)
+        settings = recorder.open()
+        assert settings.mailbox
+        ledger = Ledger(recorder.folder, info, recorder.logs, Mailbox(settings.mailbox))
+        # A node keeps a record of its own, and lists no suite.
+        on_node: dict[str, Any] = {"mailbox": None, "info": None, "suites": [], "notes": []}
+        settings = settings.model_copy(update={**on_node, "profile": target.profile, "dealt": True})
+        return Job(target.name, resource, target.profile.limits, settings, self._parcel, ledger)
 
     def _join(self) -> set[str]:
         check_reachable(self._address)
@@ -122,12 +120,18 @@ class Fleet:
         offered: set[str] = self._exchange(self._address, time.monotonic() + _JOIN_SECONDS)
         return offered
 
-    def _exchange(self, message: object, deadline: float = float("inf")) -> Any:
+    def _exchange(
+        self,
+        message: object,
+        deadline: float = float("inf"),
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Any:
         assert self._driver
         self._signals.forward_to(self._driver)
         with contextlib.suppress(EOFError, ConnectionError):
             self._channel.send(message)
             while not self._channel.poll(_POLL_SECONDS):
+                meanwhile()
                 if self._signals.received:
                     return None
                 if time.monotonic() > deadline:

@@ -1,17 +1,17 @@
 """The process that joins the cluster. Ray may hang it or end it, so it is not `vhil run` itself."""
 
-import io
 import os
 import signal
-import sys
 from multiprocessing.connection import Connection
 
-from vhil.errors import ExitCode, MachineFault, UsageError, VhilError
+from vhil.errors import ExitCode, MachineFault, VhilError
 from vhil.fleet.address import Address
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.dispatch import dispatch
 from vhil.fleet.survey import survey
 from vhil.process.linux import die_with_parent
+from vhil.secrets import remember
+from vhil.terminal import screened
 
 
 def main(descriptor: int) -> int:
@@ -21,16 +21,20 @@ def main(descriptor: int) -> int:
     """
     die_with_parent()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     os.set_inheritable(descriptor, False)
-    channel = Connection(descriptor)
+    with screened():
+        return _serve(Connection(descriptor))
+
+
+def _serve(channel: Connection) -> int:
     try:
         cluster = _join(channel.recv())
         try:
             resources = {name for member in cluster.members() for name in member.resources}
             channel.send(resources)
             jobs, most_tasks = channel.recv()
+            for job in jobs:
+                remember(job.settings.model_dump(include={"profile"}))
             survey(cluster, jobs)
             dispatch(cluster, jobs, most_tasks)
         finally:
@@ -38,9 +42,6 @@ def main(descriptor: int) -> int:
     except VhilError as error:
         channel.send(error)
         return error.exit_code
-    except BrokenPipeError:
-        channel.send(UsageError("the run's output was closed, so it stopped."))
-        return ExitCode.USAGE
     except ConnectionError as error:
         channel.send(MachineFault(f"lost the connection to the Ray cluster: {error}"))
         return ExitCode.MACHINE

@@ -10,11 +10,12 @@ import pytest
 
 from vhil.errors import ExitCode, VhilError
 from vhil.fleet.messages import MANIFEST_FILE, Entry
-from vhil.plugin.attempts import RESULT_ATTRIBUTE, rerun_command
+from vhil.plugin.attempts import RESULT_ATTRIBUTE
+from vhil.plugin.ids import ARGUMENT, rerun_command
 from vhil.plugin.markers import DEMANDS
 from vhil.plugin.planning import Planner, engine_group
 from vhil.plugin.state import RUN, Run
-from vhil.results.folder import read_target, write_file, write_info
+from vhil.results.folder import write_file
 from vhil.results.records import Outcome, Problem
 
 
@@ -67,7 +68,7 @@ class Feed:
 
 
 def _entry(run: Run, item: pytest.Item) -> Entry:
-    demands, rerun = item.stash[DEMANDS], rerun_command(run, item.nodeid)
+    demands, rerun = item.stash[DEMANDS], rerun_command(run, item.stash.get(ARGUMENT, item.nodeid))
     fewest, most = demands.fewest_devices, demands.most_devices
     unmet = demands.unmet(run.target.profile.device, run.info.capabilities, fewest)
     return Entry(item.nodeid, engine_group(item), fewest, most, not unmet, rerun)
@@ -79,10 +80,8 @@ def _require_folders(run: Run) -> None:
     folders = profile.environment.get("PYTHONPATH", "").split(os.pathsep)
     folders += [source.path for _, source in profile.models if source]
     if absent := [folder for folder in folders if folder and not Path(folder).exists()]:
-        info = read_target(run.folder).info
         message = (
             f"it has no {', '.join(absent)}, which the profile names. Models and PYTHONPATH are "
             "not sent: put them at the same absolute path on every node."
         )
-        info.problems.append(Problem(message=message, exit_code=ExitCode.USAGE))
-        write_info(run.folder, info)
+        run.post(problems=[Problem(message=message, exit_code=ExitCode.USAGE)])

@@ -58,4 +58,4 @@ class Job:
 
     def order(self, devices: int = 1, granted: list[str] | None = None) -> Order:
         settings = self.settings.model_copy(update={"granted": granted})
-        return Order(self.target, settings.model_dump_json(), self.parcel, devices)
+        return Order(self.target, settings.encode().decode(), self.parcel, devices)

@@ -1,29 +1,41 @@
 """One target's folder on the driver, into which every task's results and logs go."""
 
 from pathlib import Path
+from typing import Any
 
 from vhil.errors import ExitCode
 from vhil.fleet.messages import PYTEST_LOG, LogPiece
 from vhil.results.console import progress_line
-from vhil.results.folder import append_result, read_target, write_info, writing
-from vhil.results.records import Attempt, Node, Problem, Result, RunInfo
+from vhil.results.folder import append_result, writing
+from vhil.results.merge import settle
+from vhil.results.records import Attempt, Node, Outcome, Problem, Result, RunInfo
 from vhil.results.text import one_line
+from vhil.running.mailbox import Mailbox
 from vhil.running.opening import now
 
 _NOTICE = "vhil: "
 _LAST_LINES = 8
+# What the cluster knows of `run.json`.
+_POSTED = (
+    *("planned", "shard", "skipped_files", "packages", "python", "devices", "capabilities"),
+    *("driver", "nodes", "warnings", "problems", "finished"),
+)
 
 
 class Ledger:
-    def __init__(self, folder: Path, rerun_suffix: str = "") -> None:
+    def __init__(self, folder: Path, info: RunInfo, logs: Path, mailbox: Mailbox) -> None:
         self.folder = folder
-        self.info = read_target(folder).info
-        self._rerun_suffix = rerun_suffix
+        self.info = info
+        self._logs = logs
+        self._mailbox = mailbox
         self._written: set[str] = set()
         self._held: dict[str, Result] = {}
 
     def save(self) -> None:
-        write_info(self.folder, self.info)
+        self.post(**{name: getattr(self.info, name) for name in _POSTED})
+
+    def post(self, **fields: Any) -> None:
+        self._mailbox.post(**fields)
 
     def say(self, message: str) -> None:
         print(one_line(f"{_NOTICE}{self.info.target}: {message}"), flush=True)
@@ -47,7 +59,7 @@ class Ledger:
             self.save()
 
     def logs_of(self, task: str) -> Path:
-        return self.folder / "logs" / task
+        return self._logs / task
 
     def store_logs(self, task: str, pieces: list[LogPiece]) -> None:
         for piece in pieces:
@@ -68,10 +80,11 @@ class Ledger:
         return "\n".join(text.splitlines()[-_LAST_LINES:])
 
     def hold(self, result: Result) -> int:
-        """Keeps an attempt that the machine spoiled. Returns how many the test has had."""
+        """Keeps an attempt of a test that the machine cut short. Returns how many it spoiled."""
         earlier = self._held.get(result.nodeid)
         self._held[result.nodeid] = _after(earlier, result)
-        return len(self._held[result.nodeid].earlier_attempts) + 1
+        held = self._held[result.nodeid]
+        return sum(each.outcome is Outcome.INFRA for each in (*held.earlier_attempts, held))
 
     def settle(self, nodeid: str) -> None:
         """The attempt that is held, if any, stands as the test's result."""
@@ -81,8 +94,7 @@ class Ledger:
     def record(self, result: Result) -> None:
         if result.nodeid in self._written:
             return
-        result = _after(self._held.pop(result.nodeid, None), result)
-        result.rerun += self._rerun_suffix if result.rerun else ""
+        result = settle(_after(self._held.pop(result.nodeid, None), result))
         append_result(self.folder, result)
         self._written.add(result.nodeid)
         where = f"{self.info.target} at {result.node}: "

@@ -68,7 +68,7 @@ class News:
     manifest: list[Entry] | None = None
     """Given once, when pytest is ready for tests."""
     info: bytes | None = None
-    """`run.json`, with the manifest and with the status."""
+    """`run.json`, when it has changed, and with the manifest and the status."""
     status: int | None = None
     """pytest's, once it has ended and there is no more to tell."""
 

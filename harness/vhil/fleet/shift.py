@@ -54,6 +54,8 @@ class Shift:
         self._node_name = self._name = ""
         self._granted: list[str] | None = None
         self._healthy = lane.size
+        self._unsettled: list[Result] = []
+        self._saw_a_failure = False
         self._task = cluster.request(job.resource, lane.size, lane.nodes)
         self._ask("locate", job.resource)
 
@@ -103,6 +105,9 @@ class Shift:
         if self.node:
             self._ledger.warn(f"lost the task {self._name}: {reason}")
         if self.batch:
+            for failure in self._unsettled:
+                if failure.nodeid == self.batch.tests[0]:
+                    self._ledger.hold(failure)
             cause = Cause(kind="lost-node", line=f"lost {self._name}: {reason}", blame="machine")
             self._try_again(self._cut_short(Outcome.INFRA, cause), _MOST_ATTEMPTS_ON_LOSSES)
         self.end()
@@ -139,15 +144,23 @@ class Shift:
         if info and news.manifest is not None:
             self.state = State.READY
             self._ledger.add_node(self._node_name, info)
+        if info and len(info.unsettled) > len(self._unsettled):
+            self._unsettled = [self._located(result) for result in info.unsettled]
+            self._ledger.post(unsettled=self._unsettled)
         for line in news.results:
-            self._take(Result.model_validate_json(line))
+            self._take(self._located(Result.model_validate_json(line)))
         if news.status is not None:
             self._conclude(news.status, info)
 
-    def _take(self, result: Result) -> None:
+    def _located(self, result: Result) -> Result:
+        logs = self._ledger.logs_of(self._name).relative_to(self._ledger.folder)
         for attempt in (*result.earlier_attempts, result):
             attempt.node = self._node_name
-            attempt.logs = [f"logs/{self._name}/{p.removeprefix('logs/')}" for p in attempt.logs]
+            attempt.logs = [f"{logs}/{log.removeprefix('logs/')}" for log in attempt.logs]
+        return result
+
+    def _take(self, result: Result) -> None:
+        self._saw_a_failure |= result.outcome is Outcome.FAILED
         if result.outcome is Outcome.INFRA:
             self.fault = result.cause.line if result.cause else "a fault of the machine"
             self._try_again(result, _MOST_ATTEMPTS_ON_FAULTS)
@@ -181,7 +194,12 @@ class Shift:
             return
         if self.state is State.STARTING:
             self.false_start = f"{ending}: {self._ledger.last_words(self._name)}"
-        elif status == pytest.ExitCode.TESTS_FAILED and info and info.finished:
+        elif (
+            status == pytest.ExitCode.TESTS_FAILED
+            and self._saw_a_failure
+            and info
+            and info.finished
+        ):
             self.halts_the_job = self.state is State.READY  # As -x and --maxfail ask.
         elif self.batch:
             crash = Cause(kind="crash", line=f"{ending} while it ran this test")

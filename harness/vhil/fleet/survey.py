@@ -139,6 +139,7 @@ def _describe(job: Job, sites: list[Site]) -> None:
     ledger, infos = job.ledger, [site.info for site in sites]
     info, first = ledger.info, infos[0]
     info.planned, info.shard, info.packages = first.planned, first.shard, first.packages
+    info.skipped_files = {file: why for each in infos for file, why in each.skipped_files.items()}
     info.python = _each(each.python for each in infos)
     info.devices = [device for each in infos for device in each.devices]
     info.capabilities = sorted({name for each in infos for name in each.capabilities})

@@ -45,13 +45,14 @@ class Task:
         top = Path(tempfile.mkdtemp(prefix="vhil-task-")).resolve()
         self._keeps_folder = _remove_when_closed(top)
         working_folder, paths = unpack(order.parcel, top / "files")
-        settings = json.loads(order.settings) | {"report_dir": str(top / "run")}
-        (top / SETTINGS_FILE).write_text(json.dumps(settings))
         self._folder = top / "run" / order.target
+        places = {"report_dir": str(top / "run"), "logs": str(self._folder / "logs")}
+        (top / SETTINGS_FILE).write_text(json.dumps(json.loads(order.settings) | places))
         (self._folder / "logs").mkdir(parents=True)
         self._outbox = Outbox(self._folder)
         self._unsent: list[bytes] = []
         self._ready = False
+        self._info = b""
 
         theirs, ours = os.pipe()
         self._feed = os.fdopen(ours, "w")
@@ -107,9 +108,10 @@ class Task:
         if newly_ready:
             self._ready = True
             news.manifest = [Entry(**entry) for entry in json.loads(manifest.read_bytes())]
-        if newly_ready or status is not None:
-            with contextlib.suppress(FileNotFoundError):
-                news.info = (self._folder / "run.json").read_bytes()
+        with contextlib.suppress(FileNotFoundError):
+            info = (self._folder / "run.json").read_bytes()
+            if newly_ready or status is not None or info != self._info:
+                news.info = self._info = info
         return news
 
 

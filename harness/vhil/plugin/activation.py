@@ -5,29 +5,43 @@ import pytest
 from vhil.errors import VhilError
 from vhil.plugin import fixtures
 from vhil.plugin.attempts import Attempts
+from vhil.plugin.ids import Ids
 from vhil.plugin.journal import Journal
 from vhil.plugin.markers import register_markers
 from vhil.plugin.planning import Planner
 from vhil.plugin.progress import Progress
+from vhil.plugin.recording import Recording
 from vhil.plugin.scheduling import Scheduling
 from vhil.plugin.state import RUN, Run
 from vhil.process.linux import die_with_parent
+from vhil.running.folders import retract
+from vhil.secrets import redact
+from vhil.terminal import as_text
 
 
 def register_features(config: pytest.Config) -> None:
     if RUN in config.stash:
         return
-    if hasattr(config, "workerinput") or config.getoption("vhil_settings"):
+    if started_by_us := hasattr(config, "workerinput") or config.getoption("vhil_settings"):
         die_with_parent()
     try:
         run = config.stash[RUN] = Run(config)
     except VhilError as error:
-        raise pytest.UsageError(str(error)) from None
+        if not started_by_us and not config.getoption("collectonly"):
+            retract(config.getoption("vhil_report_dir"))
+        raise pytest.UsageError(as_text(redact(str(error)))) from None
     register_markers(config)
-    features = {"fixtures": fixtures, "planner": Planner(run), "attempts": Attempts(run)}
+    features = {
+        "fixtures": fixtures,
+        "ids": Ids(run),
+        "planner": Planner(run),
+        "attempts": Attempts(run),
+    }
     if not run.is_worker and not run.collect_only:
         progress = Progress(run) if run.settings.managed else None
         features["journal"] = Journal(run, progress.show if progress else lambda result: None)
+        if run.settings.mailbox is None:
+            features["recording"] = Recording(run)
         features["scheduling"] = Scheduling(run)
         if progress:
             features["progress"] = progress

@@ -1,61 +1,61 @@
-"""Runs a test, again where that is called for, and settles its outcome."""
+"""Runs a test, again where that is called for, and reports it once."""
 
-import shlex
 import time
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from types import CodeType
 from typing import cast
 
 import pytest
 from _pytest.runner import runtestprotocol
 
 from vhil.bench.bench import Trial
-from vhil.bench.causes import cause_of, machine_cause, read_logs
+from vhil.bench.causes import excerpt
+from vhil.errors import ExitCode
+from vhil.plugin.ids import ARGUMENT, rerun_command
 from vhil.plugin.markers import DEMANDS
-from vhil.plugin.planning import path_in_id, suite_of
+from vhil.plugin.outcomes import Observed, judge
+from vhil.plugin.planning import suite_of
 from vhil.plugin.state import Run
-from vhil.process.failures import ChildFailure
+from vhil.plugin.witness import code_of
+from vhil.process.failures import ChildFailure, summarise
 from vhil.profiles.schema import KnownIssue
 from vhil.results.folder import encode
-from vhil.results.records import Attempt, Cause, Outcome, Result
-from vhil.secrets import redact
+from vhil.results.logs import tail
+from vhil.results.merge import is_regression, settle
+from vhil.results.records import Attempt, Outcome, Problem, Result
+from vhil.secrets import redact, remember
 from vhil.stack.preload import preload_for
+from vhil.terminal import as_text
 
 RESULT_ATTRIBUTE = "vhil_result"
+_BODY = pytest.StashKey[CodeType | None]()
+_LONGEST_PROBLEM = 4000
 
 
 @dataclass
 class _Attempt:
     result: Result
-    reports: list[pytest.TestReport]
-    asynchronous: bool
-
-
-def rerun_command(run: Run, nodeid: str) -> str:
-    """For the folder that the run was started in."""
-    name, separator, test = nodeid.partition("::")
-    path = run.config.rootpath / name
-    if not run.settings.managed and path.is_file():
-        nodeid = f"{path_in_id(path, run.config)}{separator}{test}"
-    words = ["vhil", "run", nodeid, "--target", run.target.argument]
-    if run.settings.tier != "premerge":
-        words += ["--tier", run.settings.tier]
-    if run.settings.seed:
-        words += ["--seed", str(run.settings.seed)]
-    return shlex.join(words + ["--cold"] * run.settings.cold)
+    seen: Observed
 
 
 class Attempts:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._errors: list[BaseException] = []
+        self._seen: Observed | None = None
+        """Of the attempt that is under way."""
         self._pause_follows = False
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        item.stash[_BODY] = code_of(item)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         # The scheduler ends a job by naming its last test again.
-        is_pause, self._pause_follows = self._pause_follows, nextitem is item
+        is_pause = self._pause_follows
+        self._pause_follows = self._run.is_worker and nextitem is item
         if is_pause:
             if nextitem is None:
                 self._run.bench.finish()
@@ -64,49 +64,82 @@ class Attempts:
             nextitem = cast(pytest.Item, item.session)  # Only the session's fixtures stay up.
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         attempt = self._settle(item, nextitem)
-        _align_reports(attempt)
-        setattr(attempt.reports[-1], RESULT_ATTRIBUTE, encode(attempt.result).decode())
-        for report in attempt.reports:
+        reports = attempt.seen.reports
+        _align_reports(reports, attempt.result)
+        setattr(reports[-1], RESULT_ATTRIBUTE, encode(attempt.result).decode())
+        for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        assert self._seen
+        with self._seen.witness.watching(item.stash.get(_BODY, None)):
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        remember()  # What the test has set is gone after its teardown.
         report = yield
-        if report.failed:
-            error = call.excinfo.value if call.excinfo else AssertionError(report.longreprtext)
-            self._errors.append(error)
+        if self._seen:
+            self._seen.add(report, call.excinfo.value if call.excinfo else None)
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """A subtest reports at once, but whether its failure is excused is not yet known."""
+        if self._seen and report.failed:
+            if not self._seen.errors:
+                self._seen.add(report, None)
+            self._seen.texts[-1] = f"{report.head_line}\n{self._seen.texts[-1]}"
+            report.outcome, report.wasxfail = "skipped", "counted with its test"
+            _screen(report)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """A worker, or a session that stopped early, has fixtures that no test tore down."""
+        try:
+            session._setupstate.teardown_exact(None)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            what = excerpt(summarise(error), _LONGEST_PROBLEM)
+            message = f"a fixture failed in the session's teardown: {what}"
+            self._run.post(problems=[Problem(message=message, exit_code=ExitCode.REGRESSION)])
 
     def _settle(self, item: pytest.Item, nextitem: pytest.Item | None) -> _Attempt:
         retries = {Outcome.INFRA: 1, Outcome.FAILED: self._run.settings.reruns}
         earlier: list[Result] = []
         attempt = self._attempt(item, nextitem)
-        if attempt.asynchronous and attempt.result.outcome is Outcome.FAILED:
+        if attempt.seen.asynchronous and attempt.result.outcome is Outcome.FAILED:
             self._name_operator(attempt.result, item, nextitem)
         while retries.get(attempt.result.outcome):
             retries[attempt.result.outcome] -= 1
             earlier.append(attempt.result)
+            self._keep(attempt.result)
             attempt = self._attempt(item, nextitem)
         result = attempt.result
-        result.earlier_attempts = [Attempt.model_validate(dict(each)) for each in earlier]
-        failures = [each for each in earlier if each.outcome is Outcome.FAILED]
-        if failures and result.outcome is not Outcome.FAILED:
-            # No later attempt wipes out a failure.
-            result.outcome = Outcome.FLAKY if result.outcome is Outcome.PASSED else Outcome.FAILED
-            result.cause = failures[0].cause
-        elif earlier and result.outcome is Outcome.INFRA and not result.devices:
+        if earlier and result.outcome is Outcome.INFRA and not result.devices:
             result.cause = earlier[0].cause  # The retry found no other device.
-        return attempt
+        result.earlier_attempts = [Attempt.model_validate(dict(each)) for each in earlier]
+        if (result := settle(result)).outcome is Outcome.FLAKY:
+            result.cause = next(each.cause for each in earlier if is_regression(each))
+        return _Attempt(result, attempt.seen)
+
+    def _keep(self, result: Result) -> None:
+        """So that a failure outlasts whatever ends the run before the test has its result."""
+        if is_regression(result):
+            self._run.post(unsettled=[result])
 
     def _name_operator(
         self, result: Result, item: pytest.Item, nextitem: pytest.Item | None
     ) -> None:
         if not self._run.target.plugin.blocking_environment or not result.cause:
             return
+        self._keep(result)
         rerun = self._attempt(item, nextitem, blocking=True).result
         result.logs += rerun.logs
         result.evidence["blocking_rerun"] = rerun.cause.line if rerun.cause else "did not fail"
@@ -123,9 +156,23 @@ class Attempts:
         demands = item.stash[DEMANDS]
         trial = run.bench.begin(item.nodeid, demands.device_count(healthy), blocking)
         trial.preload = preload_for(demands.capabilities)
-        self._errors = []
-        reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        run.bench.end(failed=bool(self._errors), last=nextitem is None)
+        seen = self._seen = Observed()
+        try:
+            seen.reports = runtestprotocol(item, log=False, nextitem=nextitem)
+            for report in seen.reports:
+                if report.failed and not seen.errors:  # A plugin had the last word on it.
+                    seen.add(report, None)
+            run.bench.end(failed=bool(seen.errors), last=nextitem is None)
+        except (KeyboardInterrupt, pytest.exit.Exception):
+            if seen.errors:
+                self._keep(self._result(item, seen, trial, began))
+            raise
+        finally:
+            self._seen = None
+        return _Attempt(self._result(item, seen, trial, began), seen)
+
+    def _result(self, item: pytest.Item, seen: Observed, trial: Trial, began: float) -> Result:
+        run = self._run
         result = Result(
             nodeid=item.nodeid,
             suite=suite_of(item),
@@ -136,63 +183,51 @@ class Attempts:
             measurements=trial.record.measurements,
             models=trial.record.models,
             curve=trial.record.curve,
-            rerun=rerun_command(run, item.nodeid),
+            rerun=rerun_command(run, item.stash.get(ARGUMENT, item.nodeid)),
         )
         if trial.events:
             result.evidence["device_events"] = [f"{e.uid}: {e.description}" for e in trial.events]
         if trial.leaks:
             result.evidence["leaks"] = trial.leaks
-        asynchronous = self._judge(result, reports, trial)
-        result.logs = [str(log.relative_to(run.folder)) for log in self._logs(trial)]
-        return _Attempt(result, reports, asynchronous)
+        judge(result, seen, trial, [issue for issue in self._known if issue.lists(item.nodeid)])
+        result.logs = [str(log.relative_to(run.folder)) for log in _logs(seen, trial)]
+        if result.logs and result.outcome in (Outcome.FAILED, Outcome.INFRA, Outcome.KNOWN):
+            result.log_tail = tail(result, run.folder)
+        return result
 
-    def _judge(self, result: Result, reports: list[pytest.TestReport], trial: Trial) -> bool:
-        """Sets the outcome and cause, and says whether that was an asynchronous device error."""
-        known = self._known_issues(result.nodeid)
-        if self._errors:
-            error = self._errors[0]
-            triage = read_logs(error, trial)
-            cause = result.cause = machine_cause(error, trial) or cause_of(error, triage)
-            cause.line = redact(cause.line)
-            cause.detail = redact("\n\n".join(r.longreprtext for r in reports if r.failed))
-            result.outcome = Outcome.INFRA if cause.blame == "machine" else Outcome.FAILED
-            listed = next((issue for issue in known if issue.explains(cause.line)), None)
-            if listed and result.outcome is Outcome.FAILED and not trial.leaks:
-                result.outcome, result.known_issue = Outcome.KNOWN, listed.link
-                result.known_from_source = listed.read_from_source
-            return triage.asynchronous
-        if trial.leaks:
-            result.outcome = Outcome.FAILED
-            result.cause = Cause(kind="leak", line=trial.leaks[0], blame="stack")
-        elif skip := next((report for report in reports if report.skipped), None):
-            reason = skip.longrepr[2] if isinstance(skip.longrepr, tuple) else "marked xfail"
-            result.outcome = Outcome.SKIPPED
-            result.cause = Cause(kind="skip", line=reason.removeprefix("Skipped: "))
-        elif known:
-            result.known_issue, result.known_from_source = known[0].link, known[0].read_from_source
-        return False
-
-    def _known_issues(self, nodeid: str) -> list[KnownIssue]:
-        listed = self._run.target.profile.known
-        return [issue for issue in listed if issue.applies(nodeid, self._run.info.packages)]
-
-    def _logs(self, trial: Trial) -> list[Path]:
-        error = self._errors[0] if self._errors else None
-        telling = [error.log] if isinstance(error, ChildFailure) else []
-        logs = list(dict.fromkeys([*telling, *trial.logs]))
-        logs += [log.with_suffix(".stacks.txt") for log in logs]
-        return [log for log in logs if log.exists()]
+    @cached_property
+    def _known(self) -> list[KnownIssue]:
+        run = self._run
+        return [issue for issue in run.target.profile.known if issue.affects(run.info.packages)]
 
 
-def _align_reports(attempt: _Attempt) -> None:
+def _logs(seen: Observed, trial: Trial) -> list[Path]:
+    telling = [seen.culprit.log] if isinstance(seen.culprit, ChildFailure) else []
+    logs = list(dict.fromkeys([*telling, *trial.logs]))
+    logs += [log.with_suffix(".stacks.txt") for log in logs]
+    return [log for log in logs if log.exists()]
+
+
+def _align_reports(reports: list[pytest.TestReport], result: Result) -> None:
     """Makes pytest's own summary and exit status agree with the outcome."""
-    result = attempt.result
-    failed = [report for report in attempt.reports if report.failed]
+    failed = [report for report in reports if report.failed]
+    # With subtests, no phase need have failed.
+    first, *_ = failed or [report for report in reports if report.when == "call"] or reports[-1:]
     if result.outcome is Outcome.KNOWN:
-        for report in failed:
-            report.outcome = "skipped"
-            report.wasxfail = f"known issue: {result.known_issue}"
+        for report in (first, *failed):
+            report.outcome, report.wasxfail = "skipped", f"known issue: {result.known_issue}"
     elif result.cause and result.outcome in (Outcome.FAILED, Outcome.INFRA):
-        report = failed[0] if failed else attempt.reports[-1]
-        report.outcome = "failed"
-        report.longrepr = f"{result.cause.line}\nRerun: {result.rerun}\n\n{result.cause.detail}"
+        first.outcome = "failed"
+        first.longrepr = f"{result.cause.line}\nRerun: {result.rerun}\n\n{result.cause.detail}"
+        vars(first).pop("wasxfail", None)
+    for report in reports:
+        _screen(report)
+
+
+def _screen(report: pytest.TestReport) -> None:
+    """For pytest's own terminal and JUnit file, which vhil does not write."""
+    report.sections = [(title, as_text(redact(text))) for title, text in report.sections]
+    if isinstance(report.longrepr, tuple):
+        report.longrepr = (*report.longrepr[:2], as_text(redact(report.longrepr[2])))
+    elif report.longrepr:
+        report.longrepr = as_text(redact(report.longreprtext))

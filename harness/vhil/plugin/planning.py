@@ -1,18 +1,15 @@
-"""Decides which tests run and in what order, and writes that plan into `run.json`."""
+"""Decides which tests run and in what order, and posts that plan for `run.json`."""
 
-import os
 import random
-from pathlib import Path
-from typing import Any
+from collections.abc import Generator
 
 import pytest
 
-from vhil.errors import UsageError, VhilError
-from vhil.locations import ROOT, SUITES
+from vhil.errors import UsageError
+from vhil.plugin.ids import path_in_id
 from vhil.plugin.markers import DEMANDS, read_demands
 from vhil.plugin.state import Run
-from vhil.results.folder import write_info
-from vhil.results.records import PlannedTest, Problem, Shard
+from vhil.results.records import NO_REASON, PlannedTest, Problem, Shard
 from vhil.selection.shards import plan_hash, split
 from vhil.stack.preload import TRANSFORMERS, preload_for
 
@@ -29,13 +26,6 @@ def _fixtures(item: pytest.Item) -> set[str]:
     return set(getattr(item, "fixturenames", ()))
 
 
-def path_in_id(path: Path, config: pytest.Config) -> str:
-    """As `vhil run` takes it: a built-in suite's from anywhere, and any other from here."""
-    return os.path.relpath(
-        path, ROOT if path.is_relative_to(SUITES) else config.invocation_params.dir
-    )
-
-
 def engine_group(item: pytest.Item) -> str:
     """Tests that may share a child: those of one file with the same `role` and `setup`."""
     if "trainer" in _fixtures(item):
@@ -49,16 +39,17 @@ class Planner:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._collection_errors: list[str] = []
+        self._skipped_files: dict[str, str] = {}
 
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if self._run.settings.managed and not item.path.is_relative_to(SUITES):
-            # pytest gives a file outside its root folder no usable id.
-            nodeid = f"{path_in_id(item.path, item.config)}::{item.nodeid.partition('::')[2]}"
-            node: Any = item
-            if hasattr(node, "_id"):  # From pytest 9.2.
-                node._id = type(node._id).parse(nodeid)
-            else:
-                node._nodeid = nodeid
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if report.skipped and isinstance(report.longrepr, tuple):
+            reason = report.longrepr[2].removeprefix("Skipped").lstrip(": ")
+            self._skipped_files[path_in_id(collector.path, collector.config)] = reason or NO_REASON
+        return report
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -68,6 +59,10 @@ class Planner:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         run, problem = self._run, None
+        if run.settings.listing:
+            tier = self._in_tier(items)
+            run.post(planned=[PlannedTest(nodeid=i.nodeid, suite=suite_of(i)) for i in tier])
+            return
         try:
             if self._collection_errors:
                 raise UsageError("\n".join(self._collection_errors))
@@ -80,14 +75,14 @@ class Planner:
             # Raised in an xdist worker, this would be shown as an internal error.
             shard, problem = Shard(), Problem(message=str(error), exit_code=error.exit_code)
             items.clear()
-        # Every xdist worker has the same plan, and any of them may be the first to get here.
-        if not (run.collect_only or run.info.planned or run.info.problems):
-            planned = [self._planned(item) for item in items]
-            update = {"planned": planned, "shard": shard, "problems": [problem] if problem else []}
-            try:
-                write_info(run.folder, run.info.model_copy(update=update))
-            except VhilError as error:
-                run.stop(error)
+        # Every xdist worker posts the same.
+        if not run.collect_only:
+            run.post(
+                planned=[self._planned(item) for item in items],
+                shard=shard,
+                skipped_files=self._skipped_files,
+                problems=[problem] if problem else [],
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -111,11 +106,14 @@ class Planner:
         if reason := self._unmet(item):
             pytest.skip(reason)
 
-    def _select(self, items: list[pytest.Item]) -> Shard:
-        settings = self._run.settings
+    def _in_tier(self, items: list[pytest.Item]) -> list[pytest.Item]:
         for item in items:
             item.stash[DEMANDS] = read_demands(item)
-        tier = [i for i in items if settings.tier == "nightly" or not i.stash[DEMANDS].nightly]
+        nightly = self._run.settings.tier == "nightly"
+        return [item for item in items if nightly or not item.stash[DEMANDS].nightly]
+
+    def _select(self, items: list[pytest.Item]) -> Shard:
+        settings, tier = self._run.settings, self._in_tier(items)
         if items and not tier:
             option = "--tier" if settings.managed else "--vhil-tier"
             raise UsageError(f"every selected test is nightly. Add {option} nightly.")

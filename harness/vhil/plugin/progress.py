@@ -6,7 +6,6 @@ import pytest
 
 from vhil.plugin.state import Run
 from vhil.results.console import progress_line
-from vhil.results.folder import read_target
 from vhil.results.records import Result
 from vhil.results.text import one_line
 
@@ -35,4 +34,4 @@ class Progress:
 
     @cached_property
     def _total(self) -> int:
-        return len(read_target(self._run.folder).info.planned)
+        return len(self._run.plan())

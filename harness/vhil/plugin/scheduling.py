@@ -10,7 +10,6 @@ import pytest
 from vhil.errors import UsageError
 from vhil.plugin import AUTO_WORKERS
 from vhil.plugin.state import Run
-from vhil.results.folder import read_target
 from vhil.selection.schedule import Job, JobQueue, best_order, jobs_of
 
 
@@ -116,7 +115,7 @@ class DeviceScheduler:
 
     def _plan(self) -> list[Job]:
         settings = self._run.settings
-        planned = {test.nodeid: test for test in read_target(self._run.folder).info.planned}
+        planned = {test.nodeid: test for test in self._run.plan()}
         plan = [planned[nodeid] for nodeid in self._collection]
         devices = self._run.usable_devices
         # A job that is wider than the machine must still start, to end as `infra`.

@@ -1,25 +1,33 @@
 """What the plugin's features share."""
 
+import contextlib
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
 from vhil.bench import Bench
-from vhil.errors import ExitCode, VhilError
+from vhil.errors import ExitCode, UsageError, VhilError
 from vhil.profiles.choose import resolve_target
-from vhil.results.folder import read_target
-from vhil.results.records import RunInfo
+from vhil.results.records import PlannedTest, Problem, RunInfo
 from vhil.running.folders import run_folder
+from vhil.running.mailbox import Mailbox
 from vhil.running.settings import Settings
+from vhil.running.suites import touched_suites
+from vhil.secrets import redact, remember
+from vhil.terminal import as_text
 
 WORKER_INPUT = "vhil_settings"
 
 
 class Run:
     def __init__(self, config: pytest.Config) -> None:
+        if sys.flags.optimize:
+            raise UsageError("Python's -O or PYTHONOPTIMIZE strips assertions. Run without it.")
+        remember()
         self.config = config
         self.is_worker = hasattr(config, "workerinput")
         self.collect_only = bool(config.getoption("collectonly"))
@@ -27,11 +35,31 @@ class Run:
         settings = self.settings
         self.target = resolve_target(settings.target, settings.profile, settings.granted)
         self.folder = self.settings.report_dir / self.target.name
+        self.on_post: Callable[[], None] = lambda: None
 
-    @cached_property
+    @property
     def info(self) -> RunInfo:
-        """As the run opened. Read from disk, so that xdist workers all see the same machine."""
-        return read_target(self.folder).info
+        """As the run opened, so that xdist workers all see the same machine."""
+        assert self.settings.info
+        return self.settings.info
+
+    @property
+    def logs(self) -> Path:
+        assert self.settings.logs
+        return self.settings.logs
+
+    def plan(self) -> list[PlannedTest]:
+        """As it was posted, here or by a worker."""
+        self._mailbox.deliver(self.info)
+        return self.info.planned
+
+    def post(self, **fields: Any) -> None:
+        """Sends fields of `run.json` to the process that writes it."""
+        try:
+            self._mailbox.post(**fields)
+        except VhilError as error:
+            self._exit(error)
+        self.on_post()
 
     @cached_property
     def usable_devices(self) -> int:
@@ -39,7 +67,7 @@ class Run:
 
     @cached_property
     def bench(self) -> Bench:
-        settings, logs = self.settings, self.folder / "logs"
+        settings, logs = self.settings, self.logs
         bench = Bench(self.target, logs, hooks=settings.hooks, cold=settings.cold, notify=self.say)
         if settings.call_seconds:
             bench.limits = bench.limits.model_copy(update={"call_seconds": settings.call_seconds})
@@ -47,19 +75,28 @@ class Run:
         return bench
 
     def stop(self, error: VhilError) -> NoReturn:
-        """For a report that cannot be written, which leaves only the exit status to say so."""
-        status = error.exit_code if self.settings.managed else pytest.ExitCode.TESTS_FAILED
-        usage = error.exit_code == ExitCode.USAGE
-        pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR if usage else int(status))
+        if self.settings.mailbox:
+            with contextlib.suppress(VhilError):  # The exit status then says it alone.
+                self._mailbox.post(
+                    problems=[Problem(message=str(error), exit_code=error.exit_code)]
+                )
+        self._exit(error)
 
     def say(self, message: str) -> None:
         """Reaches the user at once, from inside a test too."""
         capture = self.config.pluginmanager.getplugin("capturemanager")
-        if capture is None:
-            print(f"vhil: {message}", file=sys.stderr, flush=True)
-            return
-        with capture.global_and_fixture_disabled():
-            print(f"vhil: {message}", file=sys.stderr, flush=True)
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(as_text(redact(f"vhil: {message}")), file=sys.stderr, flush=True)
+
+    @cached_property
+    def _mailbox(self) -> Mailbox:
+        assert self.settings.mailbox
+        return Mailbox(self.settings.mailbox)
+
+    def _exit(self, error: VhilError) -> NoReturn:
+        status = error.exit_code if self.settings.managed else pytest.ExitCode.TESTS_FAILED
+        usage = error.exit_code == ExitCode.USAGE
+        pytest.exit(as_text(str(error)), pytest.ExitCode.USAGE_ERROR if usage else int(status))
 
 
 RUN = pytest.StashKey[Run]()
@@ -67,13 +104,14 @@ RUN = pytest.StashKey[Run]()
 
 def _settings(config: pytest.Config) -> Settings:
     if given := getattr(config, "workerinput", {}).get(WORKER_INPUT):
-        return Settings.model_validate_json(given)
+        return Settings.decode(given)
     if path := config.getoption("vhil_settings"):
-        return Settings.model_validate_json(Path(path).read_bytes())
+        return Settings.decode(Path(path).read_bytes())
     target = config.getoption("vhil_target") or config.getini("vhil_target") or "auto"
     return Settings(
         report_dir=run_folder(config.getoption("vhil_report_dir")),
         target=None if target == "auto" else target,
         tier=config.getoption("vhil_tier") or "premerge",
         command=["pytest", *config.invocation_params.args],
+        suites=touched_suites(config.args),
     )

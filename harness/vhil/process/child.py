@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from vhil import errors
+from vhil import errors, secrets
 from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung, ChildRaised
 from vhil.process.linux import describe_exit, exit_of_zombie
 from vhil.process.messages import Call, Died, Launch, Raised, Started, load_plain
@@ -113,6 +113,7 @@ class Child:
             return []
         if not isinstance(reply := load_plain(payload), Raised):
             return [reply]
+        secrets.adopt(reply.secrets)
         if reply.vhil_error:
             raise getattr(errors, reply.vhil_error)(reply.summary)
         raise ChildRaised(reply.summary, self.log, f"In {self.name}:\n{reply.traceback}")

@@ -31,8 +31,15 @@ class ChildFlooded(ChildFailure):
     """Its log outgrew the limit."""
 
 
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error).strip()
+    except Exception:
+        return ""
+
+
 def summarise(error: BaseException) -> str:
     """Its type and message. The line that raised it stands in for a message that is missing."""
     frames = traceback.extract_tb(error.__traceback__)
-    message = str(error).strip() or (frames[-1].line if frames else "")
+    message = message_of(error) or (frames[-1].line if frames else "")
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

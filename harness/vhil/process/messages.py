@@ -39,6 +39,8 @@ class Raised:
     traceback: str
     vhil_error: str | None
     """For one of vhil's own errors, its nearest class in `vhil.errors`."""
+    secrets: list[str]
+    """The child may have set some of its own."""
 
 
 @dataclass(frozen=True)

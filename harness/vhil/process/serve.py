@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from vhil import secrets
 from vhil.errors import VhilError
 from vhil.process.failures import summarise
 from vhil.process.messages import Call, Raised
@@ -62,10 +63,11 @@ def _describe(error: BaseException) -> Raised:
     text = "".join(traceback.format_exception(error))
     with contextlib.suppress(OSError):  # The disk may be full.
         print(text, file=sys.stderr, flush=True)
+    secrets.remember()
     if isinstance(error := reinterpreted(error), VhilError):
         kind = next(c for c in type(error).__mro__ if c.__module__ == VhilError.__module__)
-        return Raised(str(error), text, kind.__name__)
-    return Raised(summarise(error), text, None)
+        return Raised(str(error), text, kind.__name__, secrets.known())
+    return Raised(summarise(error), text, None, secrets.known())
 
 
 if __name__ == "__main__":

@@ -11,8 +11,10 @@ from vhil.errors import UsageError
 from vhil.locations import TARGETS
 from vhil.profiles.loading import find_profile, load_profile
 from vhil.profiles.schema import Profile
+from vhil.secrets import remember
 
 _DECLARED_BY_PROFILE = {"vllm", "verl", "hub", "exclusive"}
+_NO_FOLDER_NAMES = (".", "..", "summary.md", "index.html")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Target:
     """How it was chosen, if the user named none."""
     granted: Collection[str] | None = None
     """The uids of the only devices that may be leased, where a scheduler has chosen them."""
+
+    def __post_init__(self) -> None:
+        remember({**self.profile.environment, **self.profile.engine})
 
     @property
     def dtype(self) -> str:
@@ -47,6 +52,10 @@ def resolve_target(
     if name is None:
         name, note = _choose()
     path = find_profile(name)
+    if path.stem in _NO_FOLDER_NAMES:
+        raise UsageError(
+            f"a target is named after its file, and cannot be {path.stem!r}. Rename {path}."
+        )
     profile = load_profile(path)
     argument = path.stem if path.parent == TARGETS else str(path)
     return Target(path.stem, argument, profile, load_plugin(profile.device), note)

@@ -1,18 +1,21 @@
 """What a target profile may hold."""
 
 import re
+import signal
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from vhil.devices.protocol import CAPABILITIES
 from vhil.locations import suite_names
 from vhil.packages import NAMES as PACKAGES
 from vhil.results.records import Package
 from vhil.spelling import suggest
+
+PATTERN_SECONDS = 0.5
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0)]
@@ -46,7 +49,7 @@ def _variables(environment: dict[str, str]) -> dict[str, str]:
 def _pattern(text: str) -> str:
     try:
         re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
     return text
 
@@ -120,8 +123,22 @@ class KnownIssue(Section):
     """Nobody has seen this failure on a device yet: it follows from upstream's source."""
 
     def applies(self, nodeid: str, packages: Mapping[str, Package]) -> bool:
-        package = packages.get(self.package)
-        if not package or not re.fullmatch(re.escape(self.test).replace(r"\*", ".*"), nodeid):
+        return self.lists(nodeid) and self.affects(packages)
+
+    def lists(self, nodeid: str) -> bool:
+        # No regular expression: Python caches only so many, and stars could make one backtrack.
+        first, *others = self.test.split("*")
+        if not (others and nodeid.startswith(first)):
+            return nodeid == self.test
+        done = len(first)
+        for part in others[:-1]:
+            if (found := nodeid.find(part, done)) < 0:
+                return False
+            done = found + len(part)
+        return nodeid[done:].endswith(others[-1])
+
+    def affects(self, packages: Mapping[str, Package]) -> bool:
+        if not (package := packages.get(self.package)):
             return False
         try:
             return SpecifierSet(self.versions).contains(Version(package.version), prereleases=True)
@@ -129,7 +146,18 @@ class KnownIssue(Section):
             return False
 
     def explains(self, cause_line: str) -> bool:
-        return re.search(self.cause, cause_line) is not None
+        """Raises `TimeoutError` if the pattern takes over `PATTERN_SECONDS` of processor time."""
+
+        def give_up(number: int, frame: object) -> None:
+            raise TimeoutError
+
+        earlier = signal.signal(signal.SIGVTALRM, give_up)
+        try:
+            signal.setitimer(signal.ITIMER_VIRTUAL, PATTERN_SECONDS)
+            return re.search(self.cause, cause_line) is not None
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            signal.signal(signal.SIGVTALRM, earlier)
 
 
 class Profile(Section):
@@ -142,6 +170,6 @@ class Profile(Section):
     environment: Annotated[dict[str, str], AfterValidator(_variables)] = {}
     engine: dict[str, Any] = {}
     limits: Limits = Limits()
-    measurement_limits: dict[str, float] = {}
+    measurement_limits: dict[str, FiniteFloat] = {}
     models: Models = Models()
     known: list[KnownIssue] = []

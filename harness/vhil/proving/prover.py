@@ -1,7 +1,6 @@
 """Runs a fault's test without the fault and with it, and says whether it was caught."""
 
 import re
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,12 @@ from vhil.faults.registry import WITNESS_FILE
 from vhil.locations import ROOT
 from vhil.profiles.choose import Target
 from vhil.proving.edited_copy import edited_copy
-from vhil.results.folder import read_target
 from vhil.results.records import Outcome, Result
+from vhil.running.folders import holding_run_folder
 from vhil.running.pytest_process import run_target
+from vhil.running.recorder import Recorder
 from vhil.running.settings import Settings
+from vhil.running.signals import Forwarder
 
 # Long enough for any healthy call on the tiny models, and both runs of a test get the same.
 _HANG_SECONDS = 20.0
@@ -42,7 +43,7 @@ class Prover:
         for hangs in (False, True):
             if tests := [fault for fault in applicable if fault.hangs == hangs]:
                 name = "without-faults" + "-short-deadline" * hangs
-                for result in self._run(name, tests, hooks=[]):
+                for result in self._run(name, tests, hooks=[]).read().results:
                     self._controls[f"{hangs} {result.nodeid}"] = result
 
     def prove(self, fault: Fault, size: float | None = None) -> Proof:
@@ -58,10 +59,9 @@ class Prover:
         name = fault.name if size is None else f"{fault.name}-{size:g}"
         if fault.edits:
             with edited_copy(fault.edits, fault.install) as edited:
-                return judge(fault, self._run(name, [fault], hooks=[])[0], ran=edited)
-        [result] = self._run(name, [fault], [fault.hook(size)])
-        ran = any((self._folder / name).rglob(WITNESS_FILE))
-        return judge(fault, result, ran)
+                return judge(fault, self._run(name, [fault], []).read().results[0], ran=edited)
+        run = self._run(name, [fault], [fault.hook(size)])
+        return judge(fault, run.read().results[0], ran=any(run.logs.rglob(WITNESS_FILE)))
 
     def smallest_caught(self, fault: Fault) -> float | None:
         """By bisection, so it takes a fault that is caught at one size to be caught at larger."""
@@ -84,7 +84,7 @@ class Prover:
             return f"lies below the rounding noise of {target.dtype}"
         return None
 
-    def _run(self, name: str, faults: Sequence[Fault], hooks: list[str]) -> list[Result]:
+    def _run(self, name: str, faults: Sequence[Fault], hooks: list[str]) -> Recorder:
         settings = Settings(
             report_dir=self._folder / name,
             target=self._target.argument,
@@ -94,12 +94,13 @@ class Prover:
             call_seconds=_HANG_SECONDS if faults[0].hangs else None,
         )
         tests = sorted({f"{ROOT}/{fault.nodeid}" for fault in faults})
-        if stopped_by := run_target(self._target, settings, tests, quiet=True):
-            raise Stopped(f"stopped by {signal.Signals(stopped_by).name}", 128 + stopped_by)
-        run = read_target(settings.report_dir / self._target.name)
-        for problem in run.info.problems:
+        with holding_run_folder(settings.report_dir, [self._target.name]), Forwarder() as signals:
+            recorder = Recorder(self._target, settings)
+            run_target(recorder, tests, signals, quiet=True)
+        # A signal's code is the highest.
+        for problem in sorted(recorder.info.problems, key=lambda each: -each.exit_code):
             raise Stopped(problem.message, problem.exit_code)
-        return run.results
+        return recorder
 
 
 def judge(fault: Fault, result: Result, ran: bool) -> Proof:

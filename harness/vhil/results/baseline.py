@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from vhil.results.completeness import unselected_suites
+from vhil.results.completeness import unsatisfied_suites
 from vhil.results.digest import environment
 from vhil.results.folder import TargetRun
 from vhil.results.merge import RAN, Target, cannot_attach, merge
@@ -156,7 +156,7 @@ def _gone(target: Target, last: Target) -> list[str]:
     now = {result.nodeid: result.outcome for result in target.results}
     suites = {result.suite for result in target.results}
     narrower = not now or (infos[-1].tier, last.runs[-1].info.tier) == ("premerge", "nightly")
-    by_suite = bool(unselected_suites(target)) or any(info.selection_reasons for info in infos)
+    by_suite = bool(unsatisfied_suites(target)) or any(info.selection_reasons for info in infos)
     return [
         result.nodeid
         for result in filter(_judged, last.results)

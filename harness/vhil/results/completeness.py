@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vhil.results.folder import RESULTS, TargetRun
 from vhil.results.merge import Target
-from vhil.results.records import Node, Outcome, RunInfo
+from vhil.results.records import NO_REASON, Node, Outcome, Package, Result, RunInfo
 from vhil.results.text import count, some
 from vhil.selection.shards import plan_hash
 
@@ -19,28 +19,46 @@ def gaps(target: Target, gate: bool) -> Iterator[str]:
         yield from _nothing_ran(target, gate)
 
 
-def unselected_suites(target: Target) -> list[str]:
-    """Those that the profile requires and the command line left out, wholly or in part."""
+def unsatisfied_suites(target: Target) -> dict[str, str]:
+    """Each needed suite that the runs do not cover between them, and what it lacks."""
     if any(map(_stopped, target.runs)):
-        return []
-    infos = [run.info for run in target.runs]
-    wanted = {
-        suite
-        for info in infos
-        if not (info.selection_reasons or info.nothing_affected)
-        for suite in info.profile_suites
-    }
-    selected = {suite for info in infos for suite in info.required_suites}
-    return sorted(wanted - selected)
+        return {}
+    results = {result.nodeid: result for result in target.results}
+    lacking = {}
+    for suite in sorted({suite for run in target.runs for suite in run.info.needed_suites}):
+        tests = _tests_of(suite, target)
+        if tests is None:
+            lacking[suite] = "it was not selected"
+        elif absent := [test for test in tests if test not in results]:
+            lacking[suite] = (
+                f"{len(absent):,} of {count(len(tests), 'test')} left out: {some(absent)}"
+            )
+        elif waived := [test for test in tests if _is_waived(results[test])]:
+            lacking[suite] = (
+                f"{count(len(waived), 'test')} marked xfail or skipped with no reason: {some(waived)}"
+            )
+    return lacking
+
+
+def _tests_of(suite: str, target: Target) -> list[str] | None:
+    lists = [run.info.suite_tests[suite] for run in target.runs if suite in run.info.suite_tests]
+    return list(dict.fromkeys(test for tests in lists for test in tests)) if lists else None
+
+
+def _is_waived(result: Result) -> bool:
+    stated = result.cause and result.cause.kind != "xfail" and result.cause.line != NO_REASON
+    return result.outcome is Outcome.SKIPPED and not stated
 
 
 def stack_of(info: RunInfo, node: Node | None = None) -> dict[str, str]:
-    stack = {
-        name: f"{package.version} ({package.commit})" if package.commit else package.version
-        for name, package in (node or info).packages.items()
-    }
+    stack = {name: _identity(package) for name, package in (node or info).packages.items()}
     settings = {"dtype": info.dtype, "emulation": info.emulation}
     return stack | {name: value for name, value in settings.items() if value}
+
+
+def _identity(package: Package) -> str:
+    details = ", ".join(filter(None, [package.commit, package.edits and f"edited {package.edits}"]))
+    return f"{package.version} ({details})" if details else package.version
 
 
 def _stopped(run: TargetRun) -> bool:
@@ -122,7 +140,10 @@ def _nothing_ran(target: Target, gate: bool) -> Iterator[str]:
     present = {result.suite for result in target.results}
     if not tried:
         yield "nothing ran: " + ("every test was skipped" if present else "no test was selected")
-    required = {suite for info in infos for suite in info.required_suites}
-    for suite in sorted(required - tried):
-        how = "was wholly skipped" if suite in present else "has no result"
-        yield f"suite {suite}, which the profile requires, {how}"
+    lacking = unsatisfied_suites(target)
+    for suite in sorted({suite for info in infos for suite in info.required_suites} & {*lacking}):
+        yield f"suite {suite} is required and was selected whole, but has {lacking[suite]}"
+    for suite in sorted({suite for info in infos for suite in info.profile_suites} - tried):
+        if suite not in lacking and _tests_of(suite, target) is not None:
+            how = "was wholly skipped" if suite in present else "has no result"
+            yield f"suite {suite}, which the profile requires, {how}"

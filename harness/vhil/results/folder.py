@@ -4,24 +4,32 @@ import fcntl
 import json
 import math
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from errno import EDQUOT, EIO, ENOSPC
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from vhil.errors import MachineFault, UsageError
-from vhil.results.records import FORMAT_VERSION, Outcome, Result, RunInfo
+from vhil.results.migration import migrate
+from vhil.results.records import FORMAT_VERSION, Cause, Outcome, Result, RunInfo
 from vhil.results.text import one_line
+from vhil.secrets import redact_data
 
 INFO = "run.json"
 RESULTS = "results.jsonl"
-# Enough for a CI system's download of several jobs' artifacts, each with its own folders.
-_SEARCH_DEPTH = 5
+JUNIT = "junit.xml"
+SUMMARY = "summary.md"
+PAGE = "index.html"
+VERDICT = "verdict.json"
+PROOFS = "proofs.json"
 _GET_IT_AGAIN = "Fetch the folder again, or run the tests again."
+
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 @dataclass
@@ -31,13 +39,9 @@ class TargetRun:
     folder: Path
     info: RunInfo
     results: list[Result]
-    """As written, followed by a `not-run` for each planned test that has no line."""
+    """As written, followed by one for each test or file that has no line."""
     cut_off: bool = False
     """The last line of `results.jsonl` is incomplete."""
-
-
-def write_info(target_dir: Path, info: RunInfo) -> None:
-    write_file(target_dir / INFO, encode(info, indent=1))
 
 
 def append_result(target_dir: Path, result: Result) -> None:
@@ -56,7 +60,7 @@ def append_result(target_dir: Path, result: Result) -> None:
 
 def write_file(path: Path, content: bytes) -> None:
     """A reader finds the old file or the new one, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}")
     with writing(path):
         try:
             draft.write_bytes(content)
@@ -79,69 +83,40 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def read_target(target_dir: Path) -> TargetRun:
-    info = _read_info(target_dir / INFO)
+    return read_results(target_dir, read_info(target_dir))
+
+
+def read_results(target_dir: Path, info: RunInfo) -> TargetRun:
     results, cut_off = _read_results(target_dir / RESULTS)
+    if info.format_version < FORMAT_VERSION:
+        # An earlier release hid secrets in only some fields.
+        info, results = migrate(_redacted(info)), [_redacted(result) for result in results]
     reported = {result.nodeid for result in results}
-    results += [
-        Result(nodeid=test.nodeid, suite=test.suite, outcome=Outcome.NOT_RUN)
+    without_a_line = {
+        test.nodeid: Result(nodeid=test.nodeid, suite=test.suite, outcome=Outcome.NOT_RUN)
         for test in info.planned
         if test.nodeid not in reported
-    ]
+    }
+    without_a_line |= {each.nodeid: each for each in info.unsettled if each.nodeid not in reported}
+    results += without_a_line.values()
+    for file, reason in info.skipped_files.items():
+        cause, suite = Cause(kind="skip", line=reason), Path(file).parent.name
+        results.append(Result(nodeid=file, suite=suite, outcome=Outcome.SKIPPED, cause=cause))
     return TargetRun(target_dir, info, results, cut_off)
-
-
-def read_run(run_dir: Path) -> list[TargetRun]:
-    """One run's targets, and not those of earlier runs that lie under the same folder."""
-    return _read_targets(run_dir, depth=1)
-
-
-def read_runs(top: Path) -> list[TargetRun]:
-    """Reads a run folder, one target's folder, or a folder of run folders."""
-    return _read_targets(top, _SEARCH_DEPTH)
 
 
 def is_target(folder: Path) -> bool:
     return (folder / INFO).exists() or (folder / RESULTS).exists()
 
 
-def _read_targets(run_dir: Path, depth: int) -> list[TargetRun]:
-    folders = _find_targets(run_dir, depth)
-    if not folders:
-        raise UsageError(
-            f"{run_dir} is not a run folder: it holds no <target>/{INFO}. "
-            "Name a folder that `vhil run` wrote, such as reports/latest."
-        )
-    return [read_target(folder) for folder in folders]
+def read_info(target_dir: Path) -> RunInfo:
+    """In the format that it was written in."""
+    return parse_info(_read(target_dir / INFO), target_dir / INFO)
 
 
-def _find_targets(top: Path, depth: int) -> list[Path]:
-    """The target folders at or under `top`, each once however many links lead to it."""
-    found: list[Path] = []
-    seen: set[Path] = set()
-    level = [top]
+def parse_info(content: bytes, path: Path) -> RunInfo:
     try:
-        for level_number in range(depth + 1):
-            below: list[Path] = []
-            for folder in level:
-                if folder.resolve() in seen:
-                    continue
-                seen.add(folder.resolve())
-                if is_target(folder):
-                    found.append(folder)
-                elif level_number < depth:
-                    below += sorted(p for p in folder.iterdir() if p.is_dir() and p.name[0] != ".")
-            level = below
-    except OSError as error:
-        raise UsageError(
-            f"cannot read {error.filename} as a run folder: {error.strerror}. "
-            "Name a folder that `vhil run` wrote, such as reports/latest."
-        ) from None
-    return found
-
-
-def _read_info(path: Path) -> RunInfo:
-    try:
-        fields = json.loads(_read(path))
+        fields = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is corrupt: {error}. {_GET_IT_AGAIN}") from None
     version = fields.get("format_version") if isinstance(fields, dict) else None
@@ -189,8 +164,13 @@ def _first(error: ValidationError) -> str:
     return one_line(f"{field}: {first['msg']}" if field else first["msg"])
 
 
-def encode(record: BaseModel, indent: int | None = None) -> bytes:
-    text = json.dumps(_plain(record), ensure_ascii=False, indent=indent)
+def _redacted(record: Stored) -> Stored:
+    return record.model_validate(redact_data(_plain(record)))
+
+
+def encode(record: object, indent: int | None = None) -> bytes:
+    """Every record is stored through this, and so holds no secret."""
+    text = json.dumps(redact_data(_plain(record)), ensure_ascii=False, indent=indent)
     return text.encode(errors="replace") + b"\n"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from junitparser import Element, Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from vhil.results import digest, logs
-from vhil.results.merge import Target, cannot_attach
+from vhil.results.merge import Target, is_regression
 from vhil.results.records import Outcome, Result
 from vhil.results.text import clip, one_line, printable
 from vhil.results.verdict import Verdict
@@ -89,13 +89,15 @@ def _describe(
     output = []
     if result.known_issue and result.outcome is Outcome.PASSED:
         output.append(f"Passed, though it is listed as known issue {result.known_issue}")
+    output += [f"model: {model}" for model in result.models]
     if result.evidence:
         output.append(clip(f"evidence: {json.dumps(result.evidence, ensure_ascii=False)}", room))
     output += digest.earlier_attempts(result)
     attachments = []
     if result.outcome not in _QUIET:
-        for log in logs.present(digest.telling_attempt(result), target_dir)[:1]:
-            output += [f"The end of {log}:", logs.tail(target_dir / log, room)]
+        telling = digest.telling_attempt(result)
+        for log in logs.present(telling, target_dir)[:1]:
+            output += [f"The end of {log}:", logs.tail(telling, target_dir, room)]
             attachments.append(f"[[ATTACHMENT|{one_line(_from_here(target_dir / log))}]]")
     if output:
         quoted = printable("\n".join(output)).replace("[[ATTACHMENT|", "[[ATTACHMENT |")
@@ -116,8 +118,7 @@ def _outcome(result: Result, allow_flaky: bool, room: int) -> Element:
         message += f"\nRerun: {one_line(result.rerun)}"
     if result.outcome is Outcome.FLAKY and allow_flaky:
         return FlakyFailure(message, kind)
-    blames_stack = result.outcome in (Outcome.FAILED, Outcome.FLAKY) and not cannot_attach(result)
-    element = (Failure if blames_stack else Error)(message, kind)
+    element = (Failure if is_regression(result) else Error)(message, kind)
     # GitLab shows the text and not the message, so the text repeats it.
     parts = [message, digest.cause_facts(cause), cause.advice, clip(cause.detail, room)]
     element.text = printable("\n\n".join(filter(None, parts)))

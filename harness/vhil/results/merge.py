@@ -47,21 +47,26 @@ def _merge_target(name: str, runs: list[TargetRun]) -> Target:
     target = Target(name, [], [], [])
     results: dict[str, Result] = {}
     for position, run in enumerate(runs):
-        retried = any(_retries(later, run) for later in runs[position + 1 :])
+        # Runners' clocks disagree, so a whole run of the same stack counts wherever it stands.
+        whole = [o for o in runs if _is_whole(o) and o.info.packages == run.info.packages]
+        retried = any(_retries(other, run) for other in (*runs[position + 1 :], *whole))
         (target.replaced if retried else target.runs).append(run)
         # A replaced run's results still count: a retry must not erase a failure.
         for result in run.results:
             earlier = results.get(result.nodeid)
-            results[result.nodeid] = _settle(_fold(earlier, result) if earlier else result)
+            results[result.nodeid] = settle(_fold(earlier, result) if earlier else result)
     target.results = sorted(results.values(), key=lambda result: (result.suite, result.nodeid))
     return target
+
+
+def _is_whole(run: TargetRun) -> bool:
+    return not (run.info.problems or run.cut_off or run.info.finished is None)
 
 
 def _retries(later: TargetRun, run: TargetRun) -> bool:
     """Whether `later` did again the job of `run`, which the machine or a signal ended."""
     old, new = run.info, later.info
-    codes = {problem.exit_code for problem in old.problems}
-    if ExitCode.REGRESSION in codes or not (codes or run.cut_off or old.finished is None):
+    if _is_whole(run) or any(problem.exit_code == ExitCode.REGRESSION for problem in old.problems):
         return False
     if old.planned:
         return (old.shard, old.planned) == (new.shard, new.planned)
@@ -80,8 +85,6 @@ def _job(command: list[str]) -> list[str]:
 def _fold(first: Result, second: Result) -> Result:
     if _WEIGHT[second.outcome] < _WEIGHT[first.outcome]:
         return first
-    if second.outcome is Outcome.KNOWN and first.outcome in (Outcome.FAILED, Outcome.FLAKY):
-        return first
     if first.outcome in (Outcome.NOT_RUN, Outcome.SKIPPED):
         return second
     before = [*first.earlier_attempts, _last_attempt(first)]
@@ -90,23 +93,23 @@ def _fold(first: Result, second: Result) -> Result:
     return second.model_copy(update={"earlier_attempts": [*before, *second.earlier_attempts]})
 
 
-def _settle(result: Result) -> Result:
-    if result.outcome is Outcome.PASSED and any(
-        attempt.outcome in (Outcome.FAILED, Outcome.FLAKY) and not cannot_attach(attempt)
-        for attempt in result.earlier_attempts
-    ):
+def settle(result: Result) -> Result:
+    """No later attempt wipes out a failure: it stands, or the test is flaky."""
+    failures = [each for each in result.earlier_attempts if is_regression(each)]
+    if not failures or is_regression(result):
+        return result
+    if result.outcome is Outcome.PASSED:
         return result.model_copy(update={"outcome": Outcome.FLAKY})
-    if result.outcome is Outcome.INFRA:
-        # The machine spoiled the rerun, which leaves the failure standing.
-        for attempt in result.earlier_attempts:
-            if attempt.outcome is Outcome.FAILED:
-                last = _last_attempt(result)
-                others = [other for other in result.earlier_attempts if other is not attempt]
-                return result.model_copy(
-                    update={**dict(attempt), "earlier_attempts": [*others, last]}
-                )
-    return result
+    others = [other for other in result.earlier_attempts if other is not failures[0]]
+    attempts = [*others, _last_attempt(result)]
+    return result.model_copy(update={**dict(failures[0]), "earlier_attempts": attempts})
+
+
+def is_regression(attempt: Attempt) -> bool:
+    return attempt.outcome in (Outcome.FAILED, Outcome.FLAKY) and not cannot_attach(attempt)
 
 
 def _last_attempt(result: Result) -> Attempt:
-    return Attempt(**{field: getattr(result, field) for field in Attempt.model_fields})
+    return Attempt.model_construct(
+        **{field: getattr(result, field) for field in Attempt.model_fields}
+    )

@@ -39,8 +39,7 @@ def index_html(
         return [(Path(log).name, quote(bytes(folder / log))) for log in present]
 
     def log_tail(target: str, attempt: Attempt) -> str:
-        present = logs.present(attempt, folders[target])
-        return logs.tail(folders[target] / present[0], _LOG_TAIL) if present else ""
+        return logs.tail(attempt, folders[target], _LOG_TAIL)
 
     templates = Environment(
         loader=PackageLoader("vhil.results"),
@@ -97,6 +96,8 @@ def _evidence(value: Any, most: int) -> str:
 
 def _reading(measurement: Measurement) -> str:
     limit = "" if measurement.limit is None else f" (limit {text.quantity(measurement.limit)})"
+    if measurement.extreme is not None:
+        limit += f", and once {text.quantity(measurement.extreme)}"
     return text.quantity(measurement.value, measurement.unit) + limit
 
 
@@ -109,5 +110,6 @@ def _remarks(result: Result) -> str:
     if result.outcome in digest.TROUBLE and result.rerun:
         parts.append(f"rerun: {text.one_line(result.rerun)}")
     parts += [f"{name}: {_reading(got)}" for name, got in result.measurements.items()]
+    parts += [f"model: {model}" for model in result.models]
     parts += [f"{name}: {_evidence(value, 200)}" for name, value in result.evidence.items()]
     return "\n".join(parts)

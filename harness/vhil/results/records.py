@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+NO_REASON = "no reason was given"
 
 
 class Outcome(str, Enum):
@@ -23,7 +24,7 @@ class Cause(BaseModel):
 
     kind: str
     """One of triage's kinds, or `mismatch`, `assertion`, `hang`, `crash`, `leak`,
-    `cannot-attach`, `bad-setup`, `machine`, `lost-node` or `skip`."""
+    `cannot-attach`, `bad-setup`, `machine`, `lost-node`, `not-run`, `skip` or `xfail`."""
     line: str
     blame: Literal["stack", "machine", "setup", "undetermined"] = "undetermined"
     rank: int | None = None
@@ -41,6 +42,8 @@ class Measurement(BaseModel):
     kind: Literal["error", "memory", "time", "rate"] = "error"
     """`time` and `rate` are timings; only a `rate` is better when higher."""
     limit: float | None = None
+    extreme: float | None = None
+    """Of all the values under this name, the highest (for a rate, the lowest), if not `value`."""
 
 
 class ErrorCurve(BaseModel):
@@ -59,7 +62,10 @@ class Attempt(BaseModel):
     cause: Cause | None = None
     logs: list[str] = []
     """Files, relative to the target's folder, the most telling first."""
+    log_tail: str | None = None
+    """The end of the first, with the secrets hidden that only the run itself knew."""
     devices: list[str] = []
+    measurements: dict[str, Measurement] = {}
     node: str = ""
     """In a run on a Ray cluster, the name of one of `RunInfo.nodes`."""
 
@@ -70,7 +76,6 @@ class Result(Attempt):
     nodeid: str
     suite: str
     evidence: dict[str, Any] = {}
-    measurements: dict[str, Measurement] = {}
     curve: ErrorCurve | None = None
     models: list[str] = []
     """Those that the test asked for, each with its role, seed and source."""
@@ -150,9 +155,17 @@ class RunInfo(BaseModel):
     """This shard's tests."""
     shard: Shard = Shard()
     required_suites: list[str] = []
-    """Those that the profile requires of this selection; each must have a test that ran."""
+    """Those of `needed_suites` that were selected whole, with no argument for pytest."""
     profile_suites: list[str] = []
     """All that the profile requires at this tier, whatever was selected."""
+    needed_suites: list[str] = []
+    """What `vhil gate --require` asks for: the profile's, or those that `--changed` calls for."""
+    suite_tests: dict[str, list[str]] = {}
+    """Every test of this tier, in each needed suite that the run took a part of."""
+    skipped_files: dict[str, str] = {}
+    """Test files that skipped themselves as they were collected, each with its reason."""
+    unsettled: list[Result] = []
+    """Failures so far of tests that were to go on. One stands if its test gets no result."""
     nothing_affected: str | None = None
     """Why `--changed` selected no test. The one case in which an empty run is good."""
     selection_reasons: list[str] = []
@@ -174,3 +187,5 @@ class RunInfo(BaseModel):
     warnings: list[str] = []
     measurement_limits: dict[str, float] = {}
     """From the profile, by measurement name: a most, or for a `rate` a least."""
+    files: dict[str, str] = {}
+    """The logs that the run wrote, each with its size and time. The next run removes only these."""

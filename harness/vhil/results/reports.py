@@ -1,47 +1,57 @@
-"""Writes every report of a run."""
+"""Writes every report of a verdict, or none."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from vhil.errors import VhilError
 from vhil.results.baseline import Comparison, describe
-from vhil.results.folder import read_run, write_file
+from vhil.results.folder import JUNIT, PAGE, SUMMARY, VERDICT, write_file
 from vhil.results.junit import junit_xml
 from vhil.results.merge import Target
+from vhil.results.ownership import refuse_others, remove_ours
 from vhil.results.page import index_html
 from vhil.results.summary import summary_markdown
-from vhil.results.verdict import Verdict, judge
-
-JUNIT = "junit.xml"
+from vhil.results.verdict import Finding, Verdict
 
 
-def write_reports(run_dir: Path, *, allow_flaky: bool = False) -> Verdict:
-    """Makes a run folder's reports from its stored results."""
-    verdict = judge(read_run(run_dir), allow_flaky=allow_flaky)
-    publish(verdict, run_dir, {target.name: target.runs[-1].folder for target in verdict.targets})
-    return verdict
+@contextlib.contextmanager
+def publishing(verdict: Verdict, out: Path, folders: Mapping[str, Path]) -> Iterator[None]:
+    """A failure to write becomes a part of the verdict, where a regression outranks it."""
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(VhilError):
+            remove_ours([*report_files(out, folders), out / VERDICT])
+        if not isinstance(error, VhilError):
+            raise
+        verdict.findings.append(Finding("vhil", str(error), error.exit_code))
 
 
-def publish(
+def report_files(out: Path, folders: Mapping[str, Path]) -> list[Path]:
+    return [out / SUMMARY, out / PAGE, *(folder / JUNIT for folder in folders.values())]
+
+
+def write_reports(
     verdict: Verdict, out: Path, folders: Mapping[str, Path], comparisons: Sequence[Comparison] = ()
 ) -> None:
     """`folders` has each target's folder under `out`. One with no run gets a failing JUnit file."""
+    refuse_others(report_files(out, folders))
     targets = {target.name: target for target in verdict.targets}
     for name, folder in folders.items():
         target = targets.get(name) or Target(name, [], [], [])
         write_file(folder / JUNIT, junit_xml(target, verdict, folder))
-    summary = summary_markdown(verdict, describe(comparisons))
-    write_file(out / "summary.md", summary.encode())
-    write_file(out / "index.html", index_html(verdict, comparisons, out, folders).encode())
-    _add_to_step_summary(summary)
+    write_file(out / PAGE, index_html(verdict, comparisons, out, folders).encode())
+    write_file(out / SUMMARY, summary_markdown(verdict, describe(comparisons)).encode())
 
 
-def _add_to_step_summary(summary: str) -> None:
+def add_to_step_summary(verdict: Verdict, comparisons: Sequence[Comparison] = ()) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(path).open("a", encoding="utf-8") as step_summary:
-                step_summary.write(f"\n{summary}")
+                step_summary.write(f"\n{summary_markdown(verdict, describe(comparisons))}")
         except OSError as error:
             # The verdict stands without it.
             print(f"vhil: cannot add to the step summary {path}: {error.strerror}", file=sys.stderr)

@@ -9,9 +9,10 @@ from vhil.locations import TARGETS
 from vhil.results import completeness
 from vhil.results.folder import TargetRun
 from vhil.results.merge import Target, cannot_attach, merge
-from vhil.results.records import Outcome, Result
+from vhil.results.records import Attempt, Measurement, Outcome, Problem, Result
 from vhil.results.text import count, quantity, some
 
+_BUILT_IN = {path.stem for path in TARGETS.glob("*.toml")}
 _SIGNALS = (ExitCode.TERMINATED, ExitCode.INTERRUPTED)
 _GRAVEST_FIRST = (*_SIGNALS, ExitCode.REGRESSION, ExitCode.USAGE, ExitCode.MACHINE)
 _HEADLINES = {
@@ -66,8 +67,12 @@ def judge(
     allow_flaky: bool = False,
     gate: bool = False,
     require: Sequence[str] = (),
+    remarks: Sequence[Problem] = (),
 ) -> Verdict:
-    """With `gate`, `runs` must be everything: a shard may no longer count on its siblings."""
+    """A pure function of what was recorded. `remarks` are about what lay beside the runs.
+
+    With `gate`, `runs` must be everything: a shard may no longer count on its siblings.
+    """
     targets = merge(runs)
     findings: list[Finding] = []
     for target in targets:
@@ -75,7 +80,7 @@ def judge(
         findings += _outcomes(target, allow_flaky)
         findings += _limits(target)
         findings += [Finding(target.name, gap) for gap in completeness.gaps(target, gate)]
-        if gate:
+        if gate or all(run.info.shard.count == 1 for run in target.runs):
             findings += _partial(target, required=target.name in require)
         findings += [Finding(target.name, note, ExitCode.OK) for note in _notes(target)]
     present = [target.name for target in targets]
@@ -89,6 +94,7 @@ def judge(
         for target in targets
         if target.name in require and _stands_in(target)
     ]
+    findings += [Finding("vhil", each.message, ExitCode(each.exit_code)) for each in remarks]
     if not targets:
         findings.append(Finding("vhil", "no target ran"))
     return Verdict(targets, list(dict.fromkeys(findings)), allow_flaky)
@@ -96,8 +102,7 @@ def judge(
 
 def _stands_in(target: Target) -> bool:
     """A profile is named after its file, so any can take the name of a built-in target."""
-    built_in = {path.stem for path in TARGETS.glob("*.toml")}
-    return target.emulation is not None and target.name in built_in - {target.emulation}
+    return target.emulation is not None and target.name in _BUILT_IN - {target.emulation}
 
 
 def _problems(target: Target, gate: bool) -> Iterator[Finding]:
@@ -136,29 +141,47 @@ def _outcomes(target: Target, allow_flaky: bool) -> Iterator[Finding]:
 
 
 def _limits(target: Target) -> Iterator[Finding]:
-    limits = {n: most for run in target.runs for n, most in run.info.measurement_limits.items()}
-    for name, limit in limits.items():
-        broken = []
-        measured = [result for result in target.results if name in result.measurements]
-        for result in measured:
-            got = result.measurements[name]
-            kept = got.value is not None and (
-                got.value >= limit if got.kind == "rate" else got.value <= limit
-            )
-            if not kept and result.outcome is not Outcome.KNOWN:
-                broken.append(f"{quantity(got.value, got.unit)} in {result.nodeid}")
-        if broken:
-            message = f"{name} broke the profile's limit of {limit:g}: {some(broken)}"
-            yield Finding(target.name, message)
-        elif not measured:
-            message = f"the profile limits {name}, which no test here measured"
-            yield Finding(target.name, message, ExitCode.OK)
+    """Over every attempt of every run, so that no later value replaces a broken limit."""
+    broken: dict[tuple[str, float], list[str]] = {}
+    unmeasured = {name for run in target.runs for name in run.info.measurement_limits}
+    for run in target.runs + target.replaced:
+        limits = run.info.measurement_limits
+        for result in run.results if limits else ():
+            for attempt in (*result.earlier_attempts, result):
+                for name in attempt.measurements.keys() & limits.keys():
+                    unmeasured.discard(name)
+                    if reading := _breach(attempt, attempt.measurements[name], limits[name]):
+                        where = broken.setdefault((name, limits[name]), [])
+                        where.append(f"{reading} in {result.nodeid}")
+    for (name, limit), where in sorted(broken.items()):
+        yield Finding(target.name, f"{name} broke the profile's limit of {limit:g}: {some(where)}")
+    for name in sorted(unmeasured):
+        message = f"the profile limits {name}, which no test here measured"
+        yield Finding(target.name, message, ExitCode.OK)
+
+
+def _breach(attempt: Attempt, got: Measurement, limit: float) -> str | None:
+    # The error that a known issue lists is the one that is over the test's own limit.
+    is_the_failure = got.kind == "error" and got.limit is not None and _breaks(got, got.limit)
+    if attempt.outcome is Outcome.INFRA or (attempt.outcome is Outcome.KNOWN and is_the_failure):
+        return None
+    worst = got if got.extreme is None else got.model_copy(update={"value": got.extreme})
+    return quantity(worst.value, worst.unit) if _breaks(worst, limit) else None
+
+
+def _breaks(got: Measurement, limit: float) -> bool:
+    return got.value is None or (got.value < limit if got.kind == "rate" else got.value > limit)
 
 
 def _partial(target: Target, required: bool) -> Iterator[Finding]:
-    if left_out := completeness.unselected_suites(target):
-        message = f"not the whole tier: the profile requires all of {', '.join(left_out)}"
-        yield Finding(target.name, message, ExitCode.REGRESSION if required else ExitCode.OK)
+    lacking = completeness.unsatisfied_suites(target)
+    code = ExitCode.REGRESSION if required else ExitCode.OK
+    if lacking:
+        message = f"not the whole tier: the profile requires all of {', '.join(lacking)}"
+        yield Finding(target.name, message, code)
+    for suite, what in lacking.items():
+        if any(suite in run.info.suite_tests for run in target.runs):
+            yield Finding(target.name, f"suite {suite} has {what}", code)
 
 
 def _notes(target: Target) -> Iterator[str]:
@@ -169,6 +192,8 @@ def _notes(target: Target) -> Iterator[str]:
             why = "" if run.info.selection_reasons else f": {run.info.nothing_affected}"
             yield f"nothing was affected, so no test ran{why}"
         yield from run.info.warnings
+        for file, reason in run.info.skipped_files.items():
+            yield f"{file} was skipped whole: {reason}"
     for run in target.replaced:
         yield f"a retry replaced the unfinished run in {run.folder}"
     for result in target.results:

@@ -9,7 +9,7 @@ from vhil.packages import stack_packages
 from vhil.profiles.choose import Target
 from vhil.results.records import DeviceRecord, Problem, RunInfo
 from vhil.running.settings import Settings
-from vhil.secrets import redact, redact_arguments
+from vhil.secrets import redact_arguments
 
 
 def now() -> str:
@@ -19,13 +19,19 @@ def now() -> str:
 def describe_run(target: Target, settings: Settings) -> RunInfo:
     requires = target.profile.requires
     suites = requires.suites + (requires.nightly_suites if settings.tier == "nightly" else [])
+    needed = suites
+    if (affected := settings.affected_suites) is not None:
+        needed = [suite for suite in affected if suite in {*suites, *settings.whole_suites}]
+    whole = [] if settings.pytest_arguments else settings.whole_suites
     return RunInfo(
         target=target.name,
         command=redact_arguments(settings.command),
         tier=settings.tier,
         started=now(),
-        required_suites=[suite for suite in suites if suite in settings.whole_suites],
+        required_suites=[suite for suite in needed if suite in whole],
         profile_suites=suites,
+        needed_suites=needed,
+        warnings=list(settings.notes),
         selection_reasons=settings.selection_reasons,
         host=platform.node(),
         python=platform.python_version(),
@@ -45,11 +51,11 @@ def inspect_machine(target: Target, info: RunInfo) -> None:
         info.capabilities = sorted(target.capabilities)
         checks = quick_checks(target.plugin, devices, info.packages)
     except VhilError as error:
-        info.problems.append(Problem(message=redact(str(error)), exit_code=error.exit_code))
+        info.problems.append(Problem(message=str(error), exit_code=error.exit_code))
         return
     info.devices = [DeviceRecord.model_validate(device, from_attributes=True) for device in devices]
     for check in checks:
-        finding = redact(f"{check.name}: {check.detail.rstrip('.')}. {check.advice}".strip())
+        finding = f"{check.name}: {check.detail.rstrip('.')}. {check.advice}".strip()
         if check.status == "fail":
             info.problems.append(Problem(message=finding, exit_code=ExitCode.MACHINE))
         elif check.status == "warn":

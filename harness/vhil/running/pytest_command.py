@@ -25,5 +25,7 @@ def pytest_command(settings_file: Path, arguments: Sequence[str]) -> list[str]:
 
 
 def pytest_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    environment = {k: v for k, v in inherited.items() if not k.startswith("PYTEST_")}
+    # The second would strip the assertions.
+    dropped = ("PYTEST_", "PYTHONOPTIMIZE")
+    environment = {k: v for k, v in inherited.items() if not k.startswith(dropped)}
     return environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

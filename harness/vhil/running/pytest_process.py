@@ -1,131 +1,93 @@
-"""Runs one target in a pytest process of its own, and closes its report whatever befalls that."""
+"""Runs one target in a pytest process of its own, and closes its record whatever befalls that."""
 
-import contextlib
 import os
-import signal
+import selectors
 import subprocess
-import tempfile
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import sys
+from collections.abc import Callable, Sequence
+from typing import IO, TextIO
 
-import pytest
-
-from vhil.errors import ExitCode, MachineFault
-from vhil.process.linux import describe_exit
-from vhil.profiles.choose import Target
-from vhil.results.folder import read_target, write_info
-from vhil.results.records import Problem
-from vhil.running.folders import prepare_target_folder
-from vhil.running.opening import describe_run, now
+from vhil.errors import VhilError
+from vhil.running.mailbox import unnamed_file
 from vhil.running.pytest_command import TERSE, pytest_command, pytest_environment
+from vhil.running.recorder import Recorder
 from vhil.running.settings import Settings
+from vhil.running.signals import Forwarder
+from vhil.secrets import redact
 
-_OWN_ENDINGS = {
-    pytest.ExitCode.OK,
-    pytest.ExitCode.TESTS_FAILED,
-    pytest.ExitCode.NO_TESTS_COLLECTED,
-}
-
-
-def call_pytest(
-    settings: Settings, arguments: Sequence[str], quiet: bool = False
-) -> tuple[int, int]:
-    """Returns pytest's exit status, and the signal that stopped it or 0."""
-    with _settings_file(settings) as path, Forwarder() as signals:
-        process = subprocess.Popen(
-            pytest_command(path, arguments),
-            env=pytest_environment(os.environ),
-            stdout=subprocess.DEVNULL if quiet else None,
-            start_new_session=True,
-        )
-        signals.forward_to(process)
-        status = process.wait()
-    return status, signals.received[0] if signals.received else 0
-
-
-def announce(target: Target, settings: Settings) -> None:
-    """Puts the target on record as unfinished, so that whatever befalls the run cannot hide it."""
-    folder = settings.report_dir / target.name
-    prepare_target_folder(folder)
-    write_info(folder, describe_run(target, settings))
+_POLL_SECONDS = 0.05
+_LONGEST_LINE = 1 << 20
+_DEBUGGER_PROMPT = b"(Pdb) "
 
 
 def run_target(
-    target: Target, settings: Settings, arguments: Sequence[str], quiet: bool = False
+    recorder: Recorder, arguments: Sequence[str], signals: Forwarder, quiet: bool = False
+) -> None:
+    try:
+        if not signals.received and recorder.inspect() and not signals.received:
+            arguments = [*TERSE, *arguments]
+            status = call_pytest(recorder.open(), arguments, signals, recorder.sync, quiet)
+            if not signals.received:
+                recorder.pytest_ended(status)
+    except VhilError as error:
+        recorder.problem(str(error), error.exit_code)
+    if signals.received:
+        recorder.stopped_by(signals.received[0])
+    recorder.close()
+
+
+def call_pytest(
+    settings: Settings,
+    arguments: Sequence[str],
+    signals: Forwarder,
+    meanwhile: Callable[[], None] = lambda: None,
+    quiet: bool = False,
 ) -> int:
-    """Returns the signal that stopped the run, or 0."""
-    announce(target, settings)
-    folder = settings.report_dir / target.name
-    status, stopped_by = call_pytest(settings, [*TERSE, *arguments], quiet)
-    if stopped_by:
-        close_stopped(folder, stopped_by)
-    elif status in _OWN_ENDINGS or read_target(folder).info.problems:
-        close_run(folder)
-    elif status == pytest.ExitCode.USAGE_ERROR:
-        close_run(folder, Problem(message="pytest refused its arguments", exit_code=ExitCode.USAGE))
-    elif status == ExitCode.MACHINE:
-        close_run(folder, Problem(message=f"the disk of {folder} was full", exit_code=status))
-    else:
-        ending = f"pytest {describe_exit(status)}"
-        close_run(folder, Problem(message=ending, exit_code=ExitCode.REGRESSION))
-    return stopped_by
+    """Returns pytest's exit status. Its output passes through this process, as all output does."""
+    with (
+        unnamed_file(settings.encode()) as path,
+        subprocess.Popen(
+            pytest_command(path, arguments),
+            env=pytest_environment(os.environ),
+            stdout=subprocess.DEVNULL if quiet else subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        ) as process,
+        selectors.DefaultSelector() as pipes,
+    ):
+        signals.forward_to(process)
+        for pipe, stream in [(process.stdout, sys.stdout), (process.stderr, sys.stderr)]:
+            if pipe:
+                pipes.register(pipe, selectors.EVENT_READ, _Relay(pipe, stream))
+        # Not until the pipes close, since a process that a test left behind may hold them.
+        while (status := process.poll()) is None:
+            meanwhile()
+            for key, _ in pipes.select(_POLL_SECONDS):
+                if not key.data.read():
+                    pipes.unregister(key.fileobj)
+        for key in pipes.get_map().values():
+            key.data.read(last=True)
+    return status
 
 
-def close_stopped(folder: Path, number: int) -> None:
-    message = f"stopped by {signal.Signals(number).name}"
-    close_run(folder, Problem(message=message, exit_code=128 + number))
+class _Relay:
+    """Passes on whole lines, so that no secret is cut in two."""
 
+    def __init__(self, pipe: IO[bytes], stream: TextIO) -> None:
+        self._pipe, self._stream = pipe.fileno(), stream
+        self._held = b""
+        os.set_blocking(self._pipe, False)
 
-def close_run(folder: Path, *problems: Problem) -> None:
-    info = read_target(folder).info
-    info.problems += problems
-    info.finished = info.finished or now()
-    write_info(folder, info)
-
-
-@contextlib.contextmanager
-def _settings_file(settings: Settings) -> Iterator[Path]:
-    """Unnamed, so that no kill can leave it behind."""
-    with contextlib.ExitStack() as stack:
+    def read(self, last: bool = False) -> bool:
+        """Says whether there may be more."""
         try:
-            file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
-            unwritten = settings.model_dump_json().encode()
-            while unwritten:
-                unwritten = unwritten[file.write(unwritten) :]
-        except OSError as error:
-            raise MachineFault(
-                f"cannot write a temporary file: {error.strerror}. Free space, or set TMPDIR."
-            ) from None
-        yield Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
-
-
-class Forwarder:
-    """The first signal interrupts pytest and its workers. A second kills them.
-
-    It is entered before pytest starts, which would otherwise inherit an ignored SIGINT.
-    """
-
-    def __init__(self) -> None:
-        self.received: list[int] = []
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> "Forwarder":
-        self._earlier = {
-            n: signal.signal(n, self._receive) for n in (signal.SIGINT, signal.SIGTERM)
-        }
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._earlier.items():
-            signal.signal(number, handler)
-
-    def forward_to(self, process: "subprocess.Popen[bytes]") -> None:
-        self._process = process
-        if self.received:
-            process.kill()
-
-    def _receive(self, number: int, frame: object) -> None:
-        if self._process and self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL if self.received else signal.SIGINT)
-        self.received.append(number)
+            piece = os.read(self._pipe, _LONGEST_LINE)
+        except BlockingIOError:
+            piece = b""
+        text = self._held + piece
+        whole = last or not piece or len(text) > _LONGEST_LINE or text.endswith(_DEBUGGER_PROMPT)
+        end = len(text) if whole else text.rfind(b"\n") + 1
+        self._stream.write(redact(text[:end].decode(errors="replace")))
+        self._stream.flush()
+        self._held = text[end:]
+        return bool(piece)

@@ -1,11 +1,13 @@
 """What `vhil run` tells the pytest plugin."""
 
+import json
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
 from vhil.profiles.schema import Profile
+from vhil.results.records import RunInfo
 
 Tier = Literal["premerge", "nightly"]
 
@@ -17,8 +19,14 @@ class Settings(BaseModel):
     command: list[str] = []
     managed: bool = False
     """`vhil run` started this pytest, and will write the reports and the closing text."""
+    suites: list[str] = []
+    """The built-in suites that were selected, wholly or in part."""
     whole_suites: list[str] = []
-    """The built-in suites that were selected with no filter."""
+    affected_suites: list[str] | None = None
+    """With `--changed`, all the built-in suites that the change calls for."""
+    pytest_arguments: list[str] = []
+    ray: str | None = None
+    notes: list[str] = []
     selection_reasons: list[str] = []
     seed: int = 0
     shuffle: int | None = None
@@ -36,3 +44,18 @@ class Settings(BaseModel):
     """In place of the file that `target` names, which a node of a cluster does not have."""
     granted: list[str] | None = None
     """The uids of the only devices that may be leased: those that Ray gave."""
+    listing: bool = False
+    """This pytest only lists the tier's tests."""
+    mailbox: Path | None = None
+    """Where to post facts for `run.json`. With none, this pytest holds the folder and writes it."""
+    info: RunInfo | None = None
+    """As the run opened."""
+    logs: Path | None = None
+
+    def encode(self) -> bytes:
+        # Not pydantic's JSON, which cannot hold a path that is not UTF-8.
+        return json.dumps(self.model_dump(), default=str).encode()
+
+    @classmethod
+    def decode(cls, content: bytes | str) -> "Settings":
+        return cls.model_validate(json.loads(content))

@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from vhil.errors import UsageError
-from vhil.results.folder import read_runs
 from vhil.results.records import Outcome
+from vhil.results.search import read_runs
 
 _MOST_SHARDS = 10_000
 

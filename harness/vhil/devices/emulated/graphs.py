@@ -53,7 +53,7 @@ class Graph:
             if isinstance(leaf, torch.Tensor) and _address(leaf) not in given
         }
         if outputs or writes:
-            self._launches.append(_Launch(function, *held, outputs))
+            self._launches.append(_Launch(function, held[0], held[1], outputs))
         return results
 
 

@@ -14,7 +14,7 @@ class EmulatedPlugin(CpuPlugin):
     worker = "vhil.devices.emulated.worker:EmulatedWorker"
     emulation = True
     adaptations = CpuPlugin.adaptations | adaptations.ADAPTATIONS
-    # Or a capture ends by collecting the warm parent's garbage, which takes long and hides its size.
+    # Or a capture ends by collecting the warm parent's garbage, which is slow and hides its size.
     warm_environment = MappingProxyType(
         CpuPlugin.warm_environment | {"VLLM_ENABLE_CUDAGRAPH_GC": "1"}
     )

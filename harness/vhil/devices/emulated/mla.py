@@ -28,7 +28,7 @@ def for_strided_heads(rotate: Callable[..., None]) -> Callable[..., None]:
         ]
         rotate(positions, *packed, *args, **kwargs)
         for heads, rotated in zip((query, key), packed, strict=True):
-            if heads is not rotated:
+            if rotated is not None and heads is not rotated:
                 heads.copy_(rotated.view(heads.shape))
 
     return rotary_embedding

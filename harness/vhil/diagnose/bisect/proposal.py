@@ -14,9 +14,9 @@ from vhil.diagnose.bisect.releases import release_of
 from vhil.errors import ExitCode, UsageError
 from vhil.results.baseline import compare
 from vhil.results.digest import cause_line, cause_of
-from vhil.results.folder import read_runs
 from vhil.results.merge import Target, merge
 from vhil.results.records import Outcome, Package, Result
+from vhil.results.search import read_runs
 from vhil.results.text import count, one_line, some
 from vhil.secrets import redact
 

@@ -1,0 +1,92 @@
+"""Gives each test an id of its own, and the command that runs it again."""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from vhil.locations import ROOT, SUITES
+from vhil.plugin.state import Run
+from vhil.secrets import redact_arguments, redact_values
+
+ARGUMENT = pytest.StashKey[str]()
+"""What selects the test on a command line."""
+
+
+def path_in_id(path: Path, config: pytest.Config) -> str:
+    """As `vhil run` takes it: a built-in suite's from anywhere, and any other from here."""
+    if path.is_relative_to(SUITES):
+        return os.path.relpath(path, ROOT)
+    name = os.path.relpath(path, config.invocation_params.dir)
+    # A copy of a built-in test must not pass for it.
+    is_a_copy = name.startswith(f"{SUITES.name}/") and os.path.lexists(ROOT / name)
+    return f"./{name}" if is_a_copy else name
+
+
+class Ids:
+    def __init__(self, run: Run) -> None:
+        self._managed = run.settings.managed
+        self._seen: Counter[str] = Counter()
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        argument = f"{path_in_id(item.path, item.config)}::{item.nodeid.partition('::')[2]}"
+        item.stash[ARGUMENT] = argument
+        # pytest gives a file outside its root folder no usable id.
+        nodeid = redact_values(argument if self._managed else item.nodeid)
+        self._seen[nodeid] += 1
+        # Two `parametrize` marks can join their ids into the same one.
+        if (number := self._seen[nodeid]) > 1:
+            nodeid = f"{nodeid[:-1]}#{number}]" if nodeid.endswith("]") else f"{nodeid}[#{number}]"
+        node: Any = item
+        if nodeid == item.nodeid:
+            return
+        if hasattr(node, "_id"):  # From pytest 9.2.
+            node._id = type(node._id).parse(nodeid)
+        else:
+            node._nodeid = nodeid
+
+
+def rerun_command(run: Run, test: str) -> str:
+    """For the folder that the run was started in."""
+    settings, target = run.settings, run.target.argument
+    if not settings.managed and (options := list(_options_of_pytest(run.config))):
+        # They may be an installed plugin's, which `vhil run` does not load.
+        name, separator, rest = test.partition("::")
+        if not (run.config.invocation_params.dir / name).exists():
+            test = f"{ROOT / name}{separator}{rest}"
+        tier = [f"--vhil-tier={settings.tier}"] * (settings.tier != "premerge")
+        return shlex.join(
+            ["pytest", test, f"--vhil-target={target}", *tier, *redact_arguments(options)]
+        )
+    words = ["vhil", "run", test, "--target", target]
+    if settings.tier != "premerge":
+        words += ["--tier", settings.tier]
+    if settings.seed:
+        words += ["--seed", str(settings.seed)]
+    words += ["--cold"] * settings.cold
+    if settings.ray:
+        words += ["--ray", settings.ray]
+    if settings.pytest_arguments:
+        words += ["--", *redact_arguments(settings.pytest_arguments)]
+    return shlex.join(words)
+
+
+def _options_of_pytest(config: pytest.Config) -> Iterator[str]:
+    """The command line, less the tests that it names and vhil's own options."""
+    paths = Counter(config.args)
+    words = [str(word) for word in config.invocation_params.args]
+    left = Counter(words)
+    for before, word in pairwise(["", *words]):
+        is_ours = word.startswith("--vhil-") or (before.startswith("--vhil-") and "=" not in before)
+        # Of a word that is there twice, as in `-k sync sync`, one may be an option's value.
+        is_path = paths[word] and (left[word] == paths[word] or not before.startswith("-"))
+        left[word] -= 1
+        if is_path:
+            paths[word] -= 1
+        elif not is_ours:
+            yield word

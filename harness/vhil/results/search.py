@@ -1,0 +1,102 @@
+"""Finds the runs under a folder, and names whatever there it did not read."""
+
+import os
+import tarfile
+import zipfile
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vhil.errors import ExitCode, UsageError
+from vhil.results.folder import INFO, RESULTS, VERDICT, TargetRun, is_target, read_target
+from vhil.results.ownership import is_ours
+from vhil.results.records import Problem
+
+# Far more than a CI system's download of several jobs' artifacts takes.
+_DEEPEST = 12
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tbz2", ".txz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
+_ADVICE = "Name a folder that `vhil run` wrote, such as reports/latest."
+
+
+@dataclass
+class Found:
+    runs: list[TargetRun] = field(default_factory=list)
+    unread: list[Problem] = field(default_factory=list)
+    """With exit code 0 where it is sure that no run was passed over."""
+
+
+def search(top: Path, besides: Collection[Path] = ()) -> Found:
+    """`top` is a run folder, one target's folder, or a folder of run folders."""
+    found = Found()
+    try:
+        found.unread += _search(top, 0, found.runs, {path.resolve() for path in besides})
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename} as a run folder: {error.strerror}. {_ADVICE}"
+        ) from None
+    if not found.runs:
+        unread = (f" {problem.message}." for problem in found.unread if problem.exit_code)
+        raise UsageError(
+            f"{top} is not a run folder: it holds no <target>/{INFO}.{next(unread, '')} {_ADVICE}"
+        )
+    return found
+
+
+def read_runs(top: Path) -> list[TargetRun]:
+    return search(top).runs
+
+
+def _search(folder: Path, depth: int, runs: list[TargetRun], seen: set[Path]) -> list[Problem]:
+    """Each folder once, however many links lead to it."""
+    if folder.resolve() in seen or (depth and is_ours(folder / VERDICT)):
+        return []
+    if depth > _DEEPEST:
+        return [_refusal(folder, f"it is over {_DEEPEST} folders down. Name it, or its parent")]
+    seen.add(folder.resolve())
+    runs_before, linked = len(runs), False
+    unread: list[Problem] = []
+    entries = sorted(folder.iterdir(), key=lambda entry: (entry.is_symlink(), entry))
+    if target := is_target(folder):
+        runs.append(read_target(folder))
+    for entry in entries:
+        if not entry.is_dir():
+            unread += _unread_file(entry)
+        elif not (target and entry.name == "logs"):
+            linked |= entry.resolve() in seen
+            unread += _search(entry, depth + 1, runs, seen)
+    if len(runs) > runs_before or linked:
+        return unread
+    empty = Problem(message=f"{folder} was not read: it holds no run", exit_code=ExitCode.OK)
+    return [problem for problem in unread if problem.exit_code] or [empty]
+
+
+def _unread_file(path: Path) -> Iterator[Problem]:
+    if path.is_symlink() and not os.path.exists(path):  # noqa: PTH110 (a loop must not raise)
+        yield Problem(
+            message=f"{path} was not read: it is a link to nothing", exit_code=ExitCode.OK
+        )
+    elif path.name.lower().endswith(_ARCHIVES) and path.is_file():
+        if _may_hold_a_run(path):
+            yield _refusal(path, "it is an archive that may hold a run. Unpack it, or move it away")
+        else:
+            message = f"{path} was not read: it is an archive, with no run in it"
+            yield Problem(message=message, exit_code=ExitCode.OK)
+
+
+def _may_hold_a_run(archive: Path) -> bool:
+    try:
+        if zipfile.is_zipfile(archive):
+            with zipfile.ZipFile(archive) as zipped:
+                names = zipped.namelist()
+        elif archive.name.endswith((".log.gz", ".txt.gz")):
+            return False
+        else:
+            with tarfile.open(archive) as tar:
+                names = tar.getnames()
+    except Exception:  # Each format has errors of its own, and all mean that nobody can tell.
+        return True
+    return any(name.endswith((INFO, RESULTS, *_ARCHIVES)) for name in names)
+
+
+def _refusal(path: Path, why: str) -> Problem:
+    return Problem(message=f"{path} was not read: {why}", exit_code=ExitCode.USAGE)
