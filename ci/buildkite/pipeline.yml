@@ -60,7 +60,13 @@ steps:
       git clone --depth 1 "$VHIL_GIT_URL" .vhil
       python3 -m venv .vhil/.gate
       .vhil/.gate/bin/pip install ./.vhil
-      buildkite-agent artifact download "reports/ci/*" .
+      buildkite-agent artifact download --include-retried-jobs "reports/ci/*" .
+      VHIL_CI_OUTCOMES=
+      for step in vhil-cuda vhil-ascend; do
+        outcome=$$(buildkite-agent step get outcome --step "$$step")
+        VHIL_CI_OUTCOMES="$$VHIL_CI_OUTCOMES $${outcome:-unknown}"
+      done
+      export VHIL_CI_OUTCOMES
       status=0
       PATH="$$PWD/.vhil/.gate/bin:$$PATH" .vhil/scripts/ci-gate "${VHIL_TIER:-premerge}" cuda ascend || status=$$?
       if [ -f reports/gate/summary.md ]; then

@@ -1,4 +1,6 @@
 # Copy to .github/workflows/ in the repository under test. docs/ci.md lists what to set.
+# Set each variable, or replace its WRITE-...-HERE. Left as it is, that stops the job; an empty
+# image could run the job on the runner's host.
 name: vhil nightly
 
 on:
@@ -38,10 +40,10 @@ jobs:
         shard: [1, 2]
         include:
           - target: cuda
-            image: ${{ vars.VHIL_CUDA_IMAGE }}
+            image: ${{ vars.VHIL_CUDA_IMAGE || 'WRITE-THE-CUDA-IMAGE-HERE' }}
             devices: --gpus all
           - target: ascend
-            image: ${{ vars.VHIL_ASCEND_IMAGE }}
+            image: ${{ vars.VHIL_ASCEND_IMAGE || 'WRITE-THE-ASCEND-IMAGE-HERE' }}
             # A chip goes to one container at a time, so each runner names its own in its .env file.
             devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES
     name: ${{ matrix.target }} ${{ matrix.shard }}/2
@@ -58,7 +60,7 @@ jobs:
           fetch-depth: 0
       - uses: actions/checkout@v4
         with:
-          repository: ${{ vars.VHIL_REPOSITORY }}
+          repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
           path: .vhil
       - uses: actions/download-artifact@v4
         with:
@@ -75,9 +77,8 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: always()
         with:
-          name: vhil-run-${{ matrix.target }}-${{ matrix.shard }}
+          name: vhil-run-${{ matrix.target }}-${{ matrix.shard }}-${{ github.run_attempt }}
           path: reports/ci
-          overwrite: true
 
   gate:
     needs: run
@@ -86,13 +87,19 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          repository: ${{ vars.VHIL_REPOSITORY }}
+          repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
           path: .vhil
       - run: pipx install ./.vhil
       - uses: actions/download-artifact@v4
         with:
           name: vhil-history
           path: reports/history
+      - name: Fetch the attempts whose artifacts "Re-run all jobs" has dropped
+        uses: actions/cache/restore@v4
+        with:
+          path: reports/ci
+          key: vhil-attempts-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: vhil-attempts-${{ github.run_id }}-
       - uses: actions/download-artifact@v4
         with:
           pattern: vhil-run-*
@@ -100,6 +107,14 @@ jobs:
           merge-multiple: true
       - id: verdict
         run: .vhil/scripts/ci-gate nightly cuda ascend
+        env:
+          VHIL_CI_OUTCOMES: ${{ needs.run.result }}
+      - name: Keep these attempts for a re-run
+        uses: actions/cache/save@v4
+        if: always() && steps.verdict.outcome != 'success'
+        with:
+          path: reports/ci
+          key: vhil-attempts-${{ github.run_id }}-${{ github.run_attempt }}
       - name: Keep tonight as a baseline
         uses: actions/cache/save@v4
         if: always() && steps.verdict.outcome != 'skipped'

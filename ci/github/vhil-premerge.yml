@@ -1,4 +1,6 @@
 # Copy to .github/workflows/ in the repository under test. docs/ci.md lists what to set.
+# Replace each WRITE-...-HERE, since a fork's pull request gets no variables. Left as it is, it
+# stops the job; an empty image could run the job on the runner's host.
 name: vhil pre-merge
 
 on:
@@ -18,10 +20,10 @@ jobs:
       matrix:
         include:
           - target: cuda
-            image: ${{ vars.VHIL_CUDA_IMAGE }}
+            image: ${{ vars.VHIL_CUDA_IMAGE || 'WRITE-THE-CUDA-IMAGE-HERE' }}
             devices: --gpus all
           - target: ascend
-            image: ${{ vars.VHIL_ASCEND_IMAGE }}
+            image: ${{ vars.VHIL_ASCEND_IMAGE || 'WRITE-THE-ASCEND-IMAGE-HERE' }}
             # A chip goes to one container at a time, so each runner names its own in its .env file.
             devices: --runtime ascend --env ASCEND_VISIBLE_DEVICES
     name: ${{ matrix.target }}
@@ -39,7 +41,7 @@ jobs:
           persist-credentials: false
       - uses: actions/checkout@v4
         with:
-          repository: ${{ vars.VHIL_REPOSITORY }}
+          repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
           path: .vhil
           persist-credentials: false
       - name: Install the commit under test, and vhil
@@ -53,9 +55,8 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: always()
         with:
-          name: vhil-run-${{ matrix.target }}
+          name: vhil-run-${{ matrix.target }}-${{ github.run_attempt }}
           path: reports/ci
-          overwrite: true
 
   gate:
     needs: run
@@ -65,9 +66,15 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          repository: ${{ vars.VHIL_REPOSITORY }}
+          repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
           path: .vhil
       - run: pipx install ./.vhil
+      - name: Fetch the attempts whose artifacts "Re-run all jobs" has dropped
+        uses: actions/cache/restore@v4
+        with:
+          path: reports/ci
+          key: vhil-attempts-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: vhil-attempts-${{ github.run_id }}-
       - uses: actions/download-artifact@v4
         with:
           pattern: vhil-run-*
@@ -79,7 +86,16 @@ jobs:
           path: reports/history
           key: vhil-history-
           restore-keys: vhil-history-
-      - run: .vhil/scripts/ci-gate premerge cuda ascend
+      - id: verdict
+        run: .vhil/scripts/ci-gate premerge cuda ascend
+        env:
+          VHIL_CI_OUTCOMES: ${{ needs.run.result }}
+      - name: Keep these attempts for a re-run
+        uses: actions/cache/save@v4
+        if: always() && steps.verdict.outcome != 'success'
+        with:
+          path: reports/ci
+          key: vhil-attempts-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -21,12 +21,20 @@
     - git clone --depth 1 "$VHIL_GIT_URL" .vhil
     - .vhil/scripts/ci-cann pip install --no-deps --no-build-isolation .
     - pip install ./.vhil
+  after_script:
+    - mkdir -p reports/outcomes
+    - echo "$CI_JOB_STATUS" > "reports/outcomes/$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG"
+  # The gate is given only the last try's artifacts, so each try hands on those before it.
+  cache:
+    key: vhil-attempts-$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG
+    paths: [reports/ci]
+    when: always
   retry:
     max: 1
     exit_codes: 75
   artifacts:
     when: always
-    paths: [reports/ci]
+    paths: [reports/ci, reports/outcomes]
 
 vhil-cuda:
   extends: .vhil-run
@@ -61,6 +69,7 @@ vhil-gate:
   before_script:
     - git clone --depth 1 "$VHIL_GIT_URL" .vhil
     - pip install ./.vhil
+    - export VHIL_CI_OUTCOMES="$(cat reports/outcomes/"$CI_PIPELINE_ID"-* || echo unknown)"
   script: .vhil/scripts/ci-gate "$VHIL_TIER" cuda ascend
   artifacts:
     when: always

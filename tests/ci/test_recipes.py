@@ -1,3 +1,5 @@
+import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -47,6 +49,56 @@ def test_github(tier, lease_mount):
     assert lease_mount in run["container"]["volumes"]
     assert gate["if"] == run["steps"][-1]["if"] == gate["steps"][-1]["if"] == "always()"
     assert f".vhil/scripts/ci-gate {tier} {targets}" in [step.get("run") for step in gate["steps"]]
+
+
+@pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda workflow: workflow.name)
+def test_no_image_or_repository_is_empty_where_github_gives_no_variables(workflow):
+    settings = re.findall(r"\$\{\{ vars\.\w+(.*)\}\}", workflow.read_text())
+
+    assert settings
+    # Capitals and no slash: no registry and no account can answer to it.
+    assert all(re.fullmatch(r" \|\| '[A-Z-]+' ", fallback) for fallback in settings)
+
+
+@pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda workflow: workflow.name)
+def test_githubs_gate_gets_every_attempt_and_the_jobs_result(workflow):
+    jobs = yaml.safe_load(workflow.read_text())["jobs"]
+    steps = jobs["gate"]["steps"]
+    [verdict] = [step for step in steps if step.get("id") == "verdict"]
+    moves = [step["uses"] for step in steps if step.get("with", {}).get("path") == "reports/ci"]
+
+    assert "github.run_attempt" in jobs["run"]["steps"][-1]["with"]["name"]
+    assert [re.split("[/@]", use)[-2] for use in moves] == ["restore", "download-artifact", "save"]
+    assert verdict["env"] == {"VHIL_CI_OUTCOMES": "${{ needs.run.result }}"}
+
+
+def test_buildkites_gate_gets_every_attempt_and_the_jobs_outcomes():
+    *runs, gate = yaml.safe_load((CI / "buildkite" / "pipeline.yml").read_text())["steps"]
+    command = gate["command"].replace("$$", "$")
+    fetching = command[command.index("buildkite-agent") : command.index("status=0")]
+    agent = 'buildkite-agent() { [ "$1" = step ] && echo "$5" || echo "$3"; }\n'
+
+    said = subprocess.check_output(["bash", "-ec", f"{agent}{fetching}printenv VHIL_CI_OUTCOMES"])
+
+    assert said.decode().split() == ["--include-retried-jobs", *(run["key"] for run in runs)]
+
+
+def test_gitlabs_gate_gets_every_attempt_and_the_jobs_statuses(tmp_path):
+    jobs = yaml.safe_load((CI / "gitlab" / "vhil.gitlab-ci.yml").read_text())
+    run, gate = jobs[".vhil-run"], jobs["vhil-gate"]
+
+    def shell(*lines, **env):
+        command = ["bash", "-ec", "\n".join(lines)]
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | env, text=True)
+
+    for pipeline, job, status in [("1", "a", "old"), ("2", "a", "failed"), ("2", "b", "success")]:
+        env = {"CI_PIPELINE_ID": pipeline, "CI_JOB_NAME_SLUG": job, "CI_JOB_STATUS": status}
+        shell(*run["after_script"], **env)
+    said = shell(gate["before_script"][-1], "printenv VHIL_CI_OUTCOMES", CI_PIPELINE_ID="2")
+
+    assert said.split() == ["failed", "success"]
+    assert run["cache"]["key"].endswith("$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG")
+    assert (run["cache"]["paths"], run["cache"]["when"]) == (["reports/ci"], "always")
 
 
 def test_buildkite(lease_mount):

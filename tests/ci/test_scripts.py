@@ -27,7 +27,7 @@ def _job(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("CODES", "0")
     for name in list(os.environ):
-        if name.startswith(("VHIL_CI_", "GIT_", "GITHUB_")):
+        if name.startswith(("VHIL_CI_", "GIT_", "GITHUB_", "BUILDKITE_", "CI_")):
             monkeypatch.delenv(name)
     install_vhil(RECORDER)
 
@@ -145,13 +145,151 @@ def test_a_nightly_is_the_next_ones_baseline():
     assert "1 test fixed" in done.stdout
 
 
-def test_the_history_keeps_seven_nights_without_logs():
-    for name in ["mine", *(f"night-{year}" for year in range(2001, 2009))]:
-        Path("reports/history", name).mkdir(parents=True)
+def test_the_history_keeps_seven_nights_without_logs_and_all_that_is_not_its_own():
+    nights = [Path(f"reports/history/night-{y}0101T000000.000000000") for y in range(2001, 2010)]
+    mine = Path("reports/history/night-0-golden")
+    for folder in (mine, *nights):
+        write_run(folder, [result()])
+    (nights[0] / "notes.txt").touch()
     (write_run(Path("reports/ci/job"), [result()]) / "engine.log").touch()
 
     script("ci-gate", "nightly", "cpu")
 
     *kept, tonight = sorted(Path("reports/history").iterdir())
-    assert [path.name for path in kept] == ["mine", *(f"night-{y}" for y in range(2003, 2009))]
+    assert kept == [mine, nights[0], *nights[3:]]
     assert sorted(path.name for path in tonight.glob("job/cpu/*")) == ["results.jsonl", "run.json"]
+
+
+def run_job(outcome, status=0, **env):
+    """A ci-run whose vhil leaves one test with that outcome, or nothing."""
+    shutil.rmtree("made", ignore_errors=True)
+    if outcome:
+        write_run(Path("made"), [result(outcome=outcome)])
+    install_vhil(f'[[ ! -d made ]] || cp -rT made "${{@: -1}}"; exit {status}')
+    assert script("ci-run", "premerge", "cpu", **env).returncode == status
+
+
+def gate(*arguments, **env):
+    install_vhil(REAL)
+    done = script("ci-gate", "premerge", *arguments or ["cpu"], **env)
+    summary = Path("reports/gate/summary.md")
+    said = done.stdout + (summary.read_text() if summary.exists() else "")
+    assert ("Passed" in said) == (done.returncode == 0), said
+    return done
+
+
+SERVICES = pytest.mark.parametrize(
+    ("pipeline", "retry"),
+    [
+        ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT"),
+        ("BUILDKITE_BUILD_ID", "BUILDKITE_RETRY_COUNT"),
+        ("CI_PIPELINE_ID", "CI_JOB_ID"),
+    ],
+)
+
+
+@SERVICES
+def test_a_retry_in_another_workspace_does_not_erase_a_failure(pipeline, retry):
+    for number, outcome, status in [("1", "failed", 1), ("2", "passed", 0)]:
+        run_job(outcome, status, **{pipeline: "7", retry: number})
+        shutil.copytree("reports/ci", "artifacts", dirs_exist_ok=True)
+        shutil.rmtree("reports")
+    shutil.copytree("artifacts", "reports/ci")
+
+    assert gate(**{pipeline: "7"}).returncode == 1
+
+
+@SERVICES
+def test_another_pipelines_runs_count_for_nothing(pipeline, retry):
+    run_job("passed", **{pipeline: "6"})
+    run_job("failed", 1, **{pipeline: "7"})
+    assert gate(**{pipeline: "8"}).returncode == 2
+
+    run_job(None, 75, **{pipeline: "8", retry: "9"})
+    run_job("passed", **{pipeline: "8", retry: "10"})
+    done = gate(**{pipeline: "8"})
+
+    assert done.returncode == 0
+    assert done.stderr.count("is another pipeline's") == 2
+
+
+def test_runs_of_no_known_pipeline_are_no_pass():
+    run_job("passed")
+    run_job("passed", GITHUB_RUN_ID="7")
+
+    assert gate(GITHUB_RUN_ID="7").returncode == 1
+
+
+def test_another_commits_runs_are_no_pass():
+    git("init")
+    git("commit", "--allow-empty", "-m", "old")
+    run_job("passed")
+    assert gate().returncode == 0
+    git("commit", "--allow-empty", "-m", "new")
+
+    assert gate().returncode == 1
+
+
+@pytest.mark.parametrize(
+    "jobs", [[("passed", 0), (None, 143)], [("passed", 0), (None, 2)], [(None, 1), ("passed", 0)]]
+)
+def test_an_attempt_without_results_is_not_covered_by_another(jobs):
+    for job in jobs:
+        run_job(*job)
+
+    assert "left no results" in (done := gate()).stderr
+    assert done.returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("outcome", "said", "status"),
+    [
+        ("passed", "success\npassed", 0),
+        ("passed", "passed\ncancelled", 1),
+        ("infra", "failure", 75),
+    ],
+)
+def test_the_services_word_on_its_jobs_counts(outcome, said, status):
+    run_job(outcome)
+
+    assert gate(VHIL_CI_OUTCOMES=said).returncode == status
+
+
+def test_a_second_run_in_a_workspace_erases_nothing():
+    mine = Path("reports/ci/premerge-cpu/changed.txt")
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+
+    run_job("failed", 1)
+    run_job("passed", VHIL_CI_BASE="HEAD")
+
+    assert mine.read_text() == "mine"
+    assert gate().returncode == 1
+
+
+@pytest.mark.parametrize("target", ["cpu.toml", "./lab/cpu.toml", "/lab.d/cpu", "link.toml"])
+def test_a_target_given_by_its_path_is_required_by_its_name(target):
+    Path("link.toml").symlink_to("cpu.toml")
+    run_job("passed")
+
+    assert gate(target).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["VHIL_CI_BASE", "VHIL_CI_ATTEMPTS"])
+def test_a_users_text_is_no_command_to_the_service(name):
+    git("init")
+
+    said = script("ci-run", "premerge", "cpu", **{name: "x\n::error::a\r--- b ##[c]\x1b[0K"}).stderr
+
+    assert said.startswith("ci-run: ")
+    assert said.removesuffix("\n").isprintable()
+    assert "##[" not in said
+
+
+def test_a_base_is_no_option_of_gits():
+    git("init")
+    Path("mine...HEAD").write_text("mine")
+
+    script("ci-run", "premerge", "cpu", VHIL_CI_BASE="--output=mine")
+
+    assert Path("mine...HEAD").read_text() == "mine"
