@@ -118,3 +118,35 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path, devices):
 
     with pytest.raises(MachineFault, match="Set VHIL_LEASE_DIR"):
         take(LeaseDesk(tmp_path / "file" / "leases", lambda: devices), 1)
+
+
+def test_a_lease_outlasts_the_removal_of_its_lock_file(tmp_path, desk):
+    lease = take(desk, 3)
+    for lock in (tmp_path / "leases").glob("*.lock"):
+        lock.unlink()
+
+    with pytest.raises(MachineFault, match="is held by"):
+        take(desk, 1)
+    # An earlier vhil makes this check, whatever its filelock has told it.
+    with lease.user_files[0].open() as users, pytest.raises(BlockingIOError):
+        fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    lease.release()
+
+
+def test_a_lock_file_that_is_replaced_after_it_was_opened_is_not_trusted(
+    tmp_path, devices, monkeypatch
+):
+    path, flock, earlier_vhil = tmp_path / "card.lock", fcntl.flock, []
+
+    def overtaken(descriptor, operation):
+        if path.exists() and not earlier_vhil:
+            path.unlink()
+            earlier_vhil.append(os.open(path, os.O_CREAT))
+            flock(earlier_vhil[0], fcntl.LOCK_EX)
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", overtaken)
+
+    with pytest.raises(MachineFault, match="is held by"):
+        take(LeaseDesk(tmp_path, lambda: [replace(devices[0], uid="card")]), 1)
+    os.close(earlier_vhil[0])

@@ -1,8 +1,11 @@
 """Leases: all of the devices asked for or none, first come first served, across a whole host.
 
 Only file locks say who is alive, since a pid means nothing in another container. For each device
-`<uid>.lock` is held by the lessee, and `<uid>.users` is share-locked by its children. A waiter
-holds a ticket, and leaves alone the devices that an older live ticket could use.
+`<uid>.lock` is held by the lessee, and `<uid>.users` is share-locked by it and by its children. A
+waiter holds a ticket, and leaves alone the devices that an older live ticket could use.
+
+An earlier vhil takes `.lock` through filelock, where some releases remove the file and others will
+lock one that has been removed. No vhil removes `.users`, and each keeps off while that is locked.
 """
 
 import contextlib
@@ -16,8 +19,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
-
-from filelock import BaseFileLock, Timeout, UnixFileLock
 
 from vhil.devices.protocol import Device
 from vhil.errors import MachineFault
@@ -33,11 +34,11 @@ class Lease:
     devices: tuple[Device, ...]
     user_files: tuple[Path, ...]
     """A child share-locks these, which keeps the devices taken if the lessee is killed."""
-    _locks: list[BaseFileLock]
+    _locks: list[contextlib.ExitStack]
 
     def release(self) -> None:
         while self._locks:
-            self._locks.pop().release()
+            self._locks.pop().close()
 
 
 class LeaseDesk:
@@ -103,7 +104,7 @@ class LeaseDesk:
         return devices
 
     def _take(self, devices: Sequence[Device], count: int, purpose: str) -> Lease | None:
-        locks: dict[str, BaseFileLock] = {}
+        locks: dict[str, contextlib.ExitStack] = {}
         taken: list[Device] = []
         try:
             for device in devices:
@@ -119,27 +120,27 @@ class LeaseDesk:
             for device in free:
                 # In place: in a sticky folder, one user cannot replace another's file.
                 _overwrite(self._path(device, "holder"), f"{_whoami()} for {purpose}")
-                os.close(_open_shared(self._path(device, "users")))
             taken = sorted(free, key=lambda device: device.index)
             user_files = tuple(self._path(device, "users") for device in taken)
             return Lease(tuple(taken), user_files, list(locks.values()))
         finally:
             if not taken:
                 for lock in locks.values():
-                    lock.release()
+                    lock.close()
 
-    def _claim(self, device: Device) -> BaseFileLock | None:
-        lock = _try_lock(self._path(device, "lock"))
-        if lock and _is_locked(self._path(device, "users")):
-            lock.release()
-            return None
-        return lock
+    def _claim(self, device: Device) -> contextlib.ExitStack | None:
+        with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as locks:
+            locks.enter_context(_locked(self._path(device, "lock")))
+            # Alone at first, which shows that nobody is left; then open to our own children.
+            fcntl.flock(locks.enter_context(_locked(self._path(device, "users"))), fcntl.LOCK_SH)
+            return locks.pop_all()
+        return None
 
     @contextlib.contextmanager
     def _ticket(self, devices: Sequence[Device]) -> Iterator[Path]:
         # The monotonic clock is the host's, and unlike the wall clock never steps back.
         ticket = self._folder / f"{time.monotonic_ns():020d}-{secrets.token_hex(4)}.ticket"
-        with _lock(ticket.with_suffix(".waiting")):
+        with _locked(ticket.with_suffix(".waiting")):
             try:
                 self._write(ticket, "\n".join(_key(device) for device in devices))
                 yield ticket
@@ -200,21 +201,24 @@ def _overwrite(path: Path, text: str) -> None:
         file.write(text)
 
 
-def _lock(path: Path) -> BaseFileLock:
-    return UnixFileLock(path, mode=0o666, thread_local=False)
-
-
-def _try_lock(path: Path) -> BaseFileLock | None:
-    lock = _lock(path)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        return None
-    return lock
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    """Raises BlockingIOError if another has it."""
+    while True:
+        descriptor = _open_shared(path)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Its last holder may have removed the file since it was opened.
+            if os.fstat(descriptor).st_nlink:
+                yield descriptor
+                return
+        finally:
+            # Closing alone would leave it locked by any fork of this process.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
 
 def _is_locked(path: Path) -> bool:
-    """Not through filelock, which would create the file, and in some releases remove it."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
