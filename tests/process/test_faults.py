@@ -12,8 +12,7 @@ def test_bare_assertion(on_device):
     on_device("bare_assertion", "sigmoid")
 
 def test_segfault(on_device):
-    # A socket outside the scratch folder is found only if its process lives for a second.
-    on_device("litter", socket_folder=None)
+    on_device("litter")
     on_device("say", "Traceback (most recent call last):\\nImportError: an optional kernel")
     on_device("segfault")
 

@@ -11,6 +11,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from vhil.process.created import CREATED_VARIABLE, remove_created
 from vhil.process.linux import adopt_orphans, describe_exit, die_with_parent
 from vhil.process.messages import Died, Launch, Started
 from vhil.process.serve import serve
@@ -19,6 +20,7 @@ from vhil.process.tree import Tree
 
 _POLL_SECONDS = 0.1
 _POLLS_A_SURVEY = 10
+_CREATED = "created"
 
 
 def keep(launch: Launch, channel: int, lifeline: Connection) -> None:
@@ -43,6 +45,7 @@ def keep(launch: Launch, channel: int, lifeline: Connection) -> None:
             _watch(child, tree, launch, lifeline)
     finally:
         tree.end()
+        remove_created(launch.scratch / _CREATED)
         shutil.rmtree(launch.scratch, ignore_errors=True)
 
 
@@ -69,6 +72,7 @@ def _become_child(launch: Launch, channel: int) -> NoReturn:
         os.chdir(launch.scratch)
         os.environ.update(launch.environment, TMPDIR=str(launch.scratch))
         os.environ[STACKS_VARIABLE] = str(launch.scratch / "stacks")
+        os.environ[CREATED_VARIABLE] = str(launch.scratch / _CREATED)
         if launch.fresh:
             os.set_inheritable(channel, True)
             os.execv(sys.executable, [sys.executable, "-m", "vhil.process.serve", str(channel)])

@@ -7,6 +7,8 @@ import signal
 import traceback
 from collections.abc import Callable
 
+from vhil.process.created import note_creations
+
 # Each hook is `module:function`, and then any arguments, each after an @.
 HOOKS_VARIABLE = "VHIL_STARTUP_HOOKS"
 STACKS_VARIABLE = "VHIL_STACKS_FILE"
@@ -16,6 +18,7 @@ DUMP_STACK_SIGNAL = signal.SIGRTMIN + 7
 
 def prepare_process() -> None:
     enable_stack_dumps()
+    note_creations()
     for hook in os.environ.get(HOOKS_VARIABLE, "").split():
         try:
             function, *arguments = hook.split("@")
