@@ -52,6 +52,8 @@ def main(descriptor: int) -> int:
 
 def _join(address: Address) -> Cluster:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Under `uv run`, Ray would upload the current folder, which is about to be the root.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     if address.on_loopback:
         # Or Ray swaps the address for this machine's public one.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
