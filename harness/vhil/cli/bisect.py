@@ -20,7 +20,6 @@ from vhil.errors import Stopped, UsageError
 from vhil.locations import cache_dir
 from vhil.packages import stack_packages
 from vhil.profiles.choose import Target, resolve_target
-from vhil.results.folder import write_file
 from vhil.results.text import count
 from vhil.running.suites import locate_suite
 
@@ -93,8 +92,7 @@ def _bisect(args: argparse.Namespace, history: History, test: str, target: Targe
         again = ["--target", args.target or target.name, *options]
         report = markdown(conclusion, history, journal, target, again)
         print(report, end="", flush=True)
-        write_file(journal.folder / "summary.md", report.encode())
-        _say(f"this report is in {journal.folder / 'summary.md'}")
+        _say(f"this report is in {journal.conclude(report)}")
     return conclusion.exit_code
 
 

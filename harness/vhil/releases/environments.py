@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import json
 import os
-import shutil
 import sys
 from collections.abc import Mapping
 from importlib import metadata
@@ -15,7 +14,7 @@ from packaging.version import Version
 
 from vhil.errors import UsageError
 from vhil.locations import cache_dir
-from vhil.releases import uv
+from vhil.releases import uv, workspace
 from vhil.releases.plan import Plan, make_plan, resolve_rest
 from vhil.releases.running import CPU_REBUILD, Member, module_name
 
@@ -83,11 +82,14 @@ def _record(python: Path) -> Any:
 
 
 def _build_or_remove(plan: Plan, folder: Path, lock: int) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
+    if (folder / _RECORD).is_file() and not folder.is_symlink():
+        # An earlier vhil left no mark but this, which must not outlast the rest.
+        (folder / _RECORD).replace(folder / workspace.MARK)
+    workspace.renew(folder)
     try:
         _build(plan, folder, lock)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+        workspace.discard(folder)
         raise
 
 
@@ -96,7 +98,8 @@ def _build(plan: Plan, folder: Path, lock: int) -> None:
         options = ("--no-deps", uv.WHEELS_ONLY, "--python", folder / "bin" / "python")
         uv.call("pip", "install", *options, "--requirements", "-", lines=pins, holding=[lock])
 
-    uv.call("venv", "--no-project", "--python", sys.executable, folder, holding=[lock])
+    options = ("--no-project", "--allow-existing", "--python", sys.executable)
+    uv.call("venv", *options, folder, holding=[lock])
     [site_packages] = folder.glob("lib/python*/site-packages")
     install([name + specifier for name, specifier in plan.wanted.items()])
     released = [_released(name, site_packages) for name in plan.wanted]

@@ -53,6 +53,8 @@ def build(command: str, tree: Path, variables: dict[str, str], log: Path) -> Non
 def drop_orphaned_bytecode(tree: Path) -> None:
     """A removed package's folder, kept by its bytecode, would import as a namespace package."""
     for cache in sorted(tree.rglob("__pycache__"), reverse=True):
+        if not _is_inside(cache, tree):
+            continue
         with contextlib.suppress(OSError):
             for file in cache.glob("*.pyc"):
                 if not (cache.parent / f"{file.name.partition('.')[0]}.py").exists():
@@ -63,6 +65,8 @@ def drop_orphaned_bytecode(tree: Path) -> None:
 def compile_changed(package: Path) -> None:
     """Checked by hash: by time and size, two commits checked out in one second can look alike."""
     for source in package.rglob("*.py"):
+        if not _is_inside(source.parent / "__pycache__", package.parent):
+            continue
         cached = Path(importlib.util.cache_from_source(str(source)))
         # A file that does not compile is for the test to meet.
         with contextlib.suppress(OSError, py_compile.PyCompileError), warnings.catch_warnings():
@@ -72,3 +76,8 @@ def compile_changed(package: Path) -> None:
                 cached.unlink(missing_ok=True)
                 mode = py_compile.PycInvalidationMode.CHECKED_HASH
                 py_compile.compile(str(source), doraise=True, invalidation_mode=mode)
+
+
+def _is_inside(path: Path, tree: Path) -> bool:
+    """A commit or a build may link to a folder of the user's."""
+    return Path(os.path.realpath(path)).is_relative_to(tree.resolve())

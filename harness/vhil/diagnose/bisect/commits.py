@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Iterator, Set
 from pathlib import Path
@@ -11,6 +10,8 @@ from vhil.diagnose.bisect import building
 from vhil.diagnose.bisect.git import GitError, clone, git, own_variables
 from vhil.diagnose.bisect.history import Span, Stack, Unusable
 from vhil.errors import UsageError
+from vhil.releases.workspace import discard, renew
+from vhil.results.folder import writing
 from vhil.results.records import Package
 
 MODULES = ("vllm_ascend", "vllm", "verl")
@@ -52,12 +53,13 @@ class Commits:
     def cloned(self, workspace: Path) -> Iterator[None]:
         """Anew each time, since a kill can leave git's lock files and half a build."""
         self._tree, self._environment = workspace / self.package, workspace / "environment"
-        shutil.rmtree(workspace, ignore_errors=True)
+        with writing(workspace):
+            renew(workspace)
         try:
             clone(self._checkout, self._tree, self._start)
             yield
         finally:
-            shutil.rmtree(workspace, ignore_errors=True)
+            discard(workspace)
 
     def start(self) -> str:
         return self._start
@@ -136,7 +138,8 @@ class Commits:
         return self._git("show", "--no-color", "--stat=100,70,20", form, point, "--")
 
     def _git(self, *arguments: str) -> str:
-        return git(self._tree, *arguments)
+        # Had a build removed .git, git would go on to reset a repository that holds the cache.
+        return git(self._tree, *arguments, upwards=False)
 
     def _check_out(self, point: str) -> None:
         """Nothing that an earlier build made is left to stand in for this commit's."""

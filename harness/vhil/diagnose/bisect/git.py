@@ -33,8 +33,9 @@ def own_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _REDIRECTING}
 
 
-def git(folder: Path, *arguments: str) -> str:
+def git(folder: Path, *arguments: str, upwards: bool = True) -> str:
     settings = [word for pair in _SETTINGS.items() for word in ("-c", "=".join(pair))]
+    settings += [] if upwards else ["--git-dir=.git", "--work-tree=."]
     try:
         done = subprocess.run(
             ["git", "-C", str(folder), *settings, *arguments],

@@ -3,7 +3,9 @@
 import contextlib
 import fcntl
 import hashlib
+import itertools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -18,6 +20,7 @@ from vhil.results.records import Cause
 Purpose = Literal["end", "search", "confirm", "cherry-pick"]
 _FILE = "bisect.json"
 _LOCK = ".lock"
+_SUMMARY = "summary.md"
 
 
 class Trial(BaseModel):
@@ -43,16 +46,20 @@ class Trial(BaseModel):
 
 
 class _Stored(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1]
     question: dict[str, str]
-    trials: list[Trial] = []
+    trials: list[Trial]
+    summary: str | None = None
+    """The digest of the `summary.md` that vhil wrote. An earlier vhil kept none."""
 
 
 class Journal:
     def __init__(self, folder: Path, question: dict[str, str]) -> None:
         self.folder = folder
         self._question = {name: digest(answer) for name, answer in question.items()}
-        self.trials = self._load()
+        stored = self._load()
+        self._withdraw_summary(stored)
+        self.trials, self._summary = stored.trials, ""
         self._inherited = len(self.trials)
         self._save()
 
@@ -72,21 +79,51 @@ class Journal:
         self.trials, self._inherited = [], 0
         self._save()
 
+    def conclude(self, report: str) -> Path:
+        path = self.folder / _SUMMARY
+        if os.path.lexists(path):
+            raise _in_the_way(path)
+        self._summary = digest(report)
+        self._save()
+        write_file(path, report.encode())
+        return path
+
     def new_run_folder(self, label: str) -> Path:
-        """Never that of a run that was cut short."""
+        """Never one that exists, such as that of a run that was cut short."""
         runs = self.folder / "runs"
-        folder = runs / f"{len(list(runs.glob('*'))) + 1:02}-{label}"
-        with writing(folder / "any"):
-            return folder
+        numbers = itertools.count(len(list(runs.glob("*"))) + 1)
+        names = (runs / f"{number:02}-{label}" for number in numbers)
+        folder = next(name for name in names if not os.path.lexists(name))
+        with writing(folder):
+            folder.mkdir()
+        return folder
+
+    def _withdraw_summary(self, stored: _Stored) -> None:
+        """At the start, so that a search that stops leaves no earlier answer."""
+        path = self.folder / _SUMMARY
+        if not os.path.lexists(path):
+            return
+        if path.is_symlink() or not path.is_file():
+            raise _in_the_way(path)
+        with writing(path):
+            text = path.read_bytes().decode(errors="replace")
+            has_our_shape = text.startswith("## ") and "\n### Environment of the failing" in text
+            if not (has_our_shape if stored.summary is None else stored.summary == digest(text)):
+                raise _in_the_way(path)
+            path.unlink()
 
     def _save(self) -> None:
-        stored = _Stored(question=self._question, trials=self.trials)
+        stored = _Stored(
+            format_version=1, question=self._question, trials=self.trials, summary=self._summary
+        )
         write_file(self.folder / _FILE, encode(stored, indent=1))
 
-    def _load(self) -> list[Trial]:
+    def _load(self) -> _Stored:
         path, way_out = self.folder / _FILE, "Delete that folder, or give another --report-dir."
+        if path.is_symlink():
+            raise _in_the_way(path)
         if not path.exists():
-            return []
+            return _Stored(format_version=1, question=self._question, trials=[], summary="")
         try:
             stored = _Stored.model_validate_json(path.read_bytes())
         except (OSError, ValidationError):
@@ -97,7 +134,11 @@ class Journal:
                 f"{self.folder} holds a bisection that differs in its {', '.join(changed)}. "
                 + way_out
             )
-        return stored.trials
+        return stored
+
+
+def _in_the_way(path: Path) -> UsageError:
+    return UsageError(f"{path} is not as vhil wrote it. Move it, or give another --report-dir.")
 
 
 def digest(value: object) -> str:
