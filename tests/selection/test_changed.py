@@ -1,4 +1,5 @@
 import io
+import os
 from fnmatch import filter as matching
 from importlib.util import find_spec
 from pathlib import Path
@@ -116,3 +117,64 @@ def test_every_pattern_matches_the_installed_tree(package):
 
     assert patterns
     assert [pattern for pattern in patterns if not matching(files, pattern)] == []
+
+
+@pytest.mark.parametrize(
+    "joint",
+    [r"\n", r"\r\n", r"\0", "%0A", "|", ":", "&", "+", "", " => ", "\x0b", "\u2028", "<br>"],
+)
+@pytest.mark.parametrize("source", ["vllm/v1/core/sched/scheduler.py", "setup.py"])
+def test_a_source_file_is_not_lost_by_being_joined_to_a_document(select, joint, source):
+    for pair in (("docs/a.md", source), (source, "README.md")):
+        assert select(f"docs/b.md\n{joint.join(pair)}\n").suites == SUITES
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '["docs/a.md"]',
+        "diff --git a/docs/a.md b/docs/a.md",
+        " docs/a.md | 2 +-",
+        ".../design/a.md",
+        "?? docs/a.md",
+        "docs/{a => ../vllm}/b.py",
+        "fatal: bad revision README.md",
+        "/src/README.md",
+        "vllm/../docs/a.md",
+        "docs/*",
+        "docs/",
+        r"Dockerfile\nREADME.md",
+        "docs/a.md\ndocs/Makefile setup.py",
+        "docs/" + "a" * 5000,
+        b"docs/\xff\xfe\x01.md",
+    ],
+    ids=lambda content: ascii(content)[:40],
+)
+def test_what_is_not_one_plain_path_runs_everything(select, content):
+    assert select(content).suites == SUITES
+
+
+def test_closed_standard_input_is_refused(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+
+    with pytest.raises(UsageError, match="standard input is closed"):
+        affected(Path("-"), SUITES)
+
+
+def test_a_list_that_never_ends_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("vhil.selection.changed.MOST_SECONDS", 0.1)
+    os.mkfifo(tmp_path / "fifo")
+
+    with pytest.raises(UsageError, match="limit of 16 MB"):
+        affected(Path("/dev/zero"), SUITES)
+    with pytest.raises(UsageError, match="did not end"):
+        affected(tmp_path / "fifo", SUITES)
+
+
+def test_a_pipe_is_read_to_its_end():
+    reader, writer = os.pipe()
+    os.write(writer, b"README.md\n")
+    os.close(writer)
+
+    assert affected(Path(f"/dev/fd/{reader}"), SUITES).suites == []
+    os.close(reader)

@@ -1,5 +1,7 @@
 """Reads a profile and those that it extends."""
 
+import os
+import re
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,10 +10,17 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from vhil.errors import UsageError
-from vhil.locations import TARGETS
+from vhil.locations import TARGETS, expanded
 from vhil.profiles.schema import Profile
+from vhil.results.text import clip
 from vhil.spelling import suggest
 from vhil.toml import read_toml
+
+MOST_PROFILES = 16
+# Linux starts no program that has a variable much longer.
+MOST_ENVIRONMENT_BYTES = 100_000
+_MOST_PROBLEMS = 20
+_MAY_HOLD_SECRETS = ("environment", "engine")
 
 
 def find_profile(name: str, beside: Path | None = None) -> Path:
@@ -19,12 +28,12 @@ def find_profile(name: str, beside: Path | None = None) -> Path:
     built_in = {path.stem: path for path in TARGETS.glob("*.toml")}
     if name in built_in:
         return built_in[name]
-    path = (beside.parent if beside else Path.cwd()) / Path(name).expanduser()
-    if path.is_file():
+    path = (beside.parent if beside else Path.cwd()) / expanded(name)
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return path.resolve()
     where = f"{beside}: " if beside else ""
     raise UsageError(
-        f"{where}{name!r} is neither a built-in target nor a profile's path. "
+        f"{where}{clip(name, 200)!r} is neither a built-in target nor a profile's path. "
         f"{suggest(name, built_in)}"
     )
 
@@ -37,6 +46,10 @@ def _merged_table(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     if path in seen:
         circle = " -> ".join(str(step) for step in (*seen, path))
         raise UsageError(f"profiles extend each other in a circle: {circle}")
+    if len(seen) == MOST_PROFILES:
+        raise UsageError(
+            f"{seen[0]}: `extends` chains more than the limit of {len(seen)} profiles."
+        )
     table = read_toml(path)
     if isinstance(version := table.get("format_version"), int) and version > 1:
         raise UsageError(f"{path} is in format {version}, from a newer vhil. Upgrade vhil.")
@@ -45,10 +58,17 @@ def _merged_table(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         table = _merge(_merged_table(find_profile(base, path), (*seen, path)), table)
     # Checked at each step, so that an error names the file that has it.
     try:
-        Profile.model_validate(table)
+        environment = Profile.model_validate(table).environment
     except ValidationError as error:
-        problems = (f"{path}: {_explain(problem)}" for problem in error.errors())
-        raise UsageError("\n".join(problems)) from None
+        lines = [f"{path}: {clip(_explain(each), 500)}" for each in error.errors()[:_MOST_PROBLEMS]]
+        if more := error.error_count() - len(lines):
+            lines.append(f"{path}: and {more:,} more")
+        raise UsageError("\n".join(lines)) from None
+    except (RecursionError, OverflowError):  # From `re.compile`.
+        raise UsageError(f"{path}: a known issue's pattern is too deep or too large.") from None
+    if sum(len(f"{n}={v}".encode()) for n, v in environment.items()) > MOST_ENVIRONMENT_BYTES:
+        limit = f"{MOST_ENVIRONMENT_BYTES:,} bytes"
+        raise UsageError(f"{path}: environment is larger than the limit of {limit}.")
     return table
 
 
@@ -56,7 +76,7 @@ def _anchor_model_paths(table: dict[str, Any], folder: Path) -> None:
     models = table.get("models")
     for source in models.values() if isinstance(models, dict) else ():
         if isinstance(source, dict) and isinstance(source.get("path"), str):
-            source["path"] = str(folder / Path(source["path"]).expanduser())
+            source["path"] = str(folder / expanded(source["path"]))
 
 
 def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -73,15 +93,21 @@ def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 def _explain(problem: Mapping[str, Any]) -> str:
     location = problem["loc"]
     key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    key = key.partition("=")[0]  # A whole NAME=value may have been written as the name.
+    private = bool(location) and location[0] in _MAY_HOLD_SECRETS
     if problem["type"] == "extra_forbidden":
         return f"unknown key {key!r}. {suggest(location[-1], _section(location[:-1]).model_fields)}"
     if problem["type"] == "missing":
         inherit = ', or inherit it with extends = "cpu" or another' if len(location) == 1 else ""
         return f"the key {key!r} is missing. Add it{inherit}."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}"
+        reason = str(problem["ctx"]["error"])
+        return f"{key}: " + (re.sub(r"""=.*(['"])""", r"=...\1", reason) if private else reason)
     expected = "Input should be a table" if problem["type"] == "model_type" else problem["msg"]
-    return f"{key}: {expected}, not {problem['input']!r}"
+    given = problem["input"]
+    hidden = private or isinstance(given, dict | list)
+    kind = "table" if isinstance(given, dict) else type(given).__name__
+    return f"{key}: {expected}, not {f'this {kind}' if hidden else repr(given)}"
 
 
 def _section(location: tuple[str | int, ...]) -> type[BaseModel]:

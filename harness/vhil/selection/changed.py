@@ -1,22 +1,34 @@
 """Which suites a commit's changed paths can affect."""
 
-import codecs
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from pathlib import Path
-from posixpath import normpath
 
 from pydantic import BaseModel
 
 from vhil.errors import UsageError
-from vhil.results.text import one_line, some
+from vhil.reading import encoding_of, open_input, read_within
+from vhil.results.text import clip, one_line, some
 from vhil.toml import read_toml
 
 PATH_MAP = Path(__file__).with_name("paths.toml")
-_STATUS = re.compile(r"[ACDMRTUXB][0-9]*")
+MOST_MEGABYTES = 16
+MOST_SECONDS = 30
+
+_LONGEST_PATH = 4096
+_ADVICE = "Write them with `git diff --name-only --no-renames BASE... > FILE`."
+# What `git diff --name-status` puts before a path.
+_STATUS = re.compile(r"(?<![^\r\n\0])[ACDMRTUXB][0-9]{0,3}[\t\0]")
+# Anywhere else, a space parts two paths.
+_SPACED_DOCUMENT = re.compile(r'"?docs/(?:[\w-]+/)*[\w -]+\.(?:md|rst|png|jpe?g|gif|svg|pdf)"?')
+# A folder with an extension, like a file with two, is more likely two paths run together.
+_PLAIN = re.compile(r"(?:\.?[\w-]+(?:\.\d[\w-]*)*/)*\.?[\w-]+(?:\.[\w-]+)*")
+_RUN_TOGETHER = re.compile(r"\.(?:py|md|rst|txt|toml|json|ya?ml|sh|cpp|cu(?!da))[^./]*\.")
+_ESCAPE = re.compile(r"\\[nrtvfxu0-9]")
 
 
 class Rule(BaseModel):
@@ -34,8 +46,8 @@ class Affected:
 
 def affected(changed_file: Path, suites: Sequence[str]) -> Affected:
     """`changed_file` is what `git diff --name-only` prints, or `-` for standard input."""
-    paths = _read_paths(changed_file)
-    if not paths:
+    entries = dict.fromkeys(_entries(_read(changed_file)))
+    if not entries:
         # More often a failed `git diff` than an empty commit.
         return Affected(list(suites), [f"{changed_file} lists no path, so every suite runs"])
 
@@ -44,12 +56,21 @@ def affected(changed_file: Path, suites: Sequence[str]) -> Affected:
     # The map cannot say what a user's own suite depends on.
     unknown = [suite for suite in suites if suite not in table["suites"]]
     unmapped = Rule(what="not in the path map", paths=["*"], suites=list(suites))
+    unread = Rule(what="not readable as one path", paths=[], suites=list(suites))
     rules.append(unmapped)
+    patterns = ("|".join(map(translate, rule.paths)) for rule in rules)
+    first_rule = re.compile("|".join(f"(?P<rule{i}>{each})" for i, each in enumerate(patterns)))
+    rules.append(unread)
 
     matched: dict[int, list[str]] = {}
-    for path in paths:
-        first = next(i for i, r in enumerate(rules) if any(fnmatchcase(path, p) for p in r.paths))
-        matched.setdefault(first, []).append(one_line(path))
+    for entry in entries:
+        path = _as_path(entry)
+        found = first_rule.match(path) if path else None
+        index = int(str(found.lastgroup).removeprefix("rule")) if found else len(rules) - 1
+        # A backslash before an `n` may part two folders, or two paths.
+        if not rules[index].suites and "/" not in entry and _ESCAPE.search(entry):
+            index = len(rules) - 1
+        matched.setdefault(index, []).append(clip(entry, 200))
 
     chosen: set[str] = set()
     reasons = []
@@ -57,25 +78,40 @@ def affected(changed_file: Path, suites: Sequence[str]) -> Affected:
         rule = rules[index]
         hit = [s for s in suites if s in rule.suites or (rule.suites and s in unknown)]
         chosen.update(hit)
-        effect = "every suite" if rule is unmapped else ", ".join(hit) or "no suite"
-        reasons.append(f"{some(its_paths)} ({rule.what}) can affect {effect}")
+        effect = "every suite" if rule in (unmapped, unread) else ", ".join(hit) or "no suite"
+        reasons.append(f"{one_line(some(its_paths))} ({rule.what}) can affect {effect}")
     return Affected([suite for suite in suites if suite in chosen], reasons)
 
 
-def _read_paths(changed_file: Path) -> list[str]:
+def _read(changed_file: Path) -> str:
+    piped = str(changed_file) == "-"
+    what = f"the list of changed paths in {'standard input' if piped else changed_file}"
+    if piped and (sys.stdin is None or sys.stdin.closed):
+        raise UsageError(f"cannot read the changed paths: standard input is closed. {_ADVICE}")
     try:
-        raw = sys.stdin.buffer.read() if str(changed_file) == "-" else changed_file.read_bytes()
+        with nullcontext(sys.stdin.buffer) if piped else open_input(changed_file) as stream:
+            raw = read_within(stream, what, MOST_MEGABYTES, MOST_SECONDS)
     except OSError as error:
-        raise UsageError(
-            f"cannot read the changed paths in {changed_file}: {error.strerror}. "
-            "Write them with `git diff --name-only --no-renames BASE... > FILE`."
-        ) from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    # Some tools print several paths on a line, which `docs/*` would take for a single one.
-    if not re.search(r"[\r\n\0]", text.strip()):
-        text = re.sub(r"[ ,]", "\n", text)
-    text = re.sub(r'(\.\w+"?)[ ,;]', r"\1\n", text)
-    entries = (entry.strip(' "').replace("\\", "/") for entry in re.split(r"[\t\r\n\0]", text))
-    paths = (normpath(entry) for entry in entries if entry and not _STATUS.fullmatch(entry))
-    return list(dict.fromkeys(paths))
+        raise UsageError(f"cannot read {what}: {error.strerror}. {_ADVICE}") from None
+    return raw.decode(encoding_of(raw), errors="replace")
+
+
+def _entries(text: str) -> Iterator[str]:
+    for field in re.findall(r"[^\t\r\n\0]+", _STATUS.sub("", text)):
+        if _SPACED_DOCUMENT.fullmatch(field.strip(" ")):
+            yield field.strip(" ")
+        else:
+            yield from re.findall(r"[^ ,;]+", field)
+
+
+def _as_path(entry: str) -> str | None:
+    """None unless it is plainly one path from the repository's root."""
+    if len(entry) > _LONGEST_PATH:
+        return None
+    if entry[0] == entry[-1] == '"':
+        # git quotes a name that is not ASCII, and writes its bytes in octal.
+        entry = re.sub(r"\\[23][0-7]{2}", "_", entry[1:-1])
+    elif "/" not in entry:
+        entry = entry.replace("\\", "/")
+    path = entry.removeprefix("./").replace(" ", "_")
+    return path if _PLAIN.fullmatch(path) and not _RUN_TOGETHER.search(path) else None
