@@ -1,12 +1,16 @@
 """Which copy of each package in the stack the interpreter would import, found without importing."""
 
+import base64
+import csv
+import hashlib
 import importlib.machinery
 import importlib.util
 import json
 import os
 import re
 import subprocess
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
 from importlib.metadata import Distribution, PathDistribution, distributions
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,12 @@ from vhil.results.records import Package
 
 NAMES = ("vhil", "torch", "torch_npu", "vllm", "vllm_ascend", "verl", "ray", "transformers")
 UNKNOWN_VERSION = "unknown"
+
+# The others have too many files to read at the start of every run.
+_CHECKED_FOR_EDITS = ("vllm", "vllm_ascend", "verl")
+# A file that was added counts only if it is of a kind that the stack loads.
+_SOURCE = (".py", ".so", ".json", ".yaml", ".yml", ".toml", ".jinja", ".cu", ".cpp", ".h")
+_LARGE_BYTES = 4 << 20
 
 _VERSION_FILES = ("_version.py", "version.py", "__init__.py", "version/version")
 _VERSION_IN_SOURCE = re.compile(
@@ -43,6 +53,94 @@ def _origin(name: str, first: list[str]) -> Path | None:
 
 
 def _describe(name: str, origin: Path) -> Package:
+    package = _identify(name, origin)
+    is_folder = origin.stem == "__init__"
+    package.path = str(origin.parent if is_folder else origin)
+    if is_folder and name in _CHECKED_FOR_EDITS:
+        edits = _edits(origin.parent, package)
+        package.edited = None if edits is None else bool(edits)
+        if edits:
+            listing = json.dumps([(file, _digest(origin.parent / file)) for file in sorted(edits)])
+            package.edits = hashlib.sha256(listing.encode()).hexdigest()[:16]
+    return package
+
+
+def _edits(folder: Path, package: Package) -> set[str] | None:
+    """The files that were changed, removed or added."""
+    if records := _records(folder.parent, folder.name):
+        found = [_against(folder, files, path.stat().st_mtime) for path, files in records.items()]
+        return min(found, key=len)  # An upgrade can leave an older release's record behind.
+    if package.commit:
+        return _uncommitted(folder)
+    release = package.version.partition("+")[0]
+    for root in sys.path:
+        for path, files in _records(Path(root), folder.name).items():
+            installed = _version(PathDistribution(path.parent)).partition("+")[0]
+            if release in (installed, UNKNOWN_VERSION):
+                return _against(folder, files, installed_at=float("inf"))
+    return None
+
+
+def _records(root: Path, name: str) -> dict[Path, dict[str, list[str]]]:
+    """Each RECORD that lists this package, with the hash and size of each of its files."""
+    records = {}
+    for path in sorted(root.glob(f"{name}*.dist-info/RECORD")):
+        try:
+            rows = list(csv.reader(path.read_text("utf-8", errors="replace").splitlines()))
+        except (OSError, csv.Error):
+            continue
+        own = (row for row in rows if len(row) == 3 and row[0].startswith(f"{name}/"))
+        files = {file.partition("/")[2]: facts for file, *facts in own}
+        if files.get("__init__.py", [""])[0].startswith("sha256="):
+            records[path] = files
+    return records
+
+
+def _against(folder: Path, files: Mapping[str, list[str]], installed_at: float) -> set[str]:
+    def differs(file: str, digest: str, size: str) -> bool:
+        try:
+            status = (folder / file).stat()
+        except OSError:
+            return True
+        # Built kernels run to gigabytes, so they are read only if written since the install.
+        if status.st_size > _LARGE_BYTES and status.st_mtime <= installed_at and size:
+            return str(status.st_size) != size
+        return _digest(folder / file) != digest
+
+    edits = {
+        file
+        for file, (digest, size) in files.items()
+        if digest.startswith("sha256=")
+        and "__pycache__" not in file
+        and differs(file, digest, size)
+    }
+    for parent, _, names in os.walk(folder):
+        prefix = f"{parent}/"[len(f"{folder}/") :]
+        edits |= {prefix + name for name in names if name.endswith(_SOURCE)}.difference(files)
+    return edits
+
+
+def _uncommitted(folder: Path) -> set[str] | None:
+    prefix = _git(folder, "rev-parse", "--show-prefix")
+    status = _git(folder, "status", "--porcelain", "-z", "--no-renames", "-uall", "--", ".")
+    if prefix is None or status is None:
+        return None
+    lines = filter(None, status.split("\0"))
+    return {
+        line[3:].removeprefix(prefix) for line in lines if line[0] != "?" or line.endswith(_SOURCE)
+    }
+
+
+def _digest(file: Path) -> str | None:
+    """As a RECORD writes it."""
+    try:
+        digest = hashlib.sha256(file.read_bytes()).digest()
+    except OSError:
+        return None
+    return f"sha256={base64.urlsafe_b64encode(digest).decode().rstrip('=')}"
+
+
+def _identify(name: str, origin: Path) -> Package:
     root = origin.parents[1] if origin.stem == "__init__" else origin.parent
     if installed := _beside(root, name, "dist-info"):
         commit = _direct_url(installed).get("vcs_info", {}).get("commit_id")
@@ -123,7 +221,7 @@ def _git(folder: Path, *arguments: str) -> str | None:
     redirecting = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
     try:
         done = subprocess.run(
-            ["git", "-C", str(folder), *arguments],
+            ["git", "--no-optional-locks", "-C", str(folder), *arguments],
             env={name: value for name, value in os.environ.items() if name not in redirecting},
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -132,4 +230,4 @@ def _git(folder: Path, *arguments: str) -> str | None:
         )
     except (OSError, subprocess.SubprocessError):
         return None
-    return done.stdout.decode(errors="replace").strip() or None
+    return os.fsdecode(done.stdout).rstrip("\n")

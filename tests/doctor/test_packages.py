@@ -1,11 +1,14 @@
+import base64
+import hashlib
 import json
+import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from vhil.packages import stack_packages
-from vhil.results.records import Package
 
 # Importing it would fail the test.
 UNIMPORTABLE = "raise SystemExit\n"
@@ -21,6 +24,10 @@ def record(site, name, version, **direct_url):
     write(info / "METADATA", f"Name: {name}\nVersion: {version}\n")
     write(info / "direct_url.json", json.dumps(direct_url))
     return info
+
+
+def identity(package):
+    return package.version, package.commit
 
 
 def commit_all(folder):
@@ -45,7 +52,7 @@ def site(tmp_path, monkeypatch):
 def test_a_git_install_has_its_commit(site):
     write(site / "verl/__init__.py")
     record(site, "verl", "0.9.1", vcs_info={"commit_id": "abc123"})
-    assert stack_packages()["verl"] == Package(version="0.9.1", commit="abc123")
+    assert identity(stack_packages()["verl"]) == ("0.9.1", "abc123")
 
 
 def test_what_cannot_be_imported_is_left_out(site):
@@ -74,7 +81,7 @@ def test_a_copy_never_takes_the_installed_version(site, tmp_path, file, text, ve
     record(site, "vllm", "0.25.1")
     write(tmp_path / "copy/vllm/__init__.py")
     write(tmp_path / "copy/vllm" / file, text)
-    assert stack_packages(f"{tmp_path}/none:{tmp_path}/copy")["vllm"] == Package(version=version)
+    assert identity(stack_packages(f"{tmp_path}/none:{tmp_path}/copy")["vllm"]) == (version, None)
 
 
 def test_an_editable_checkout_has_its_commit(site, tmp_path):
@@ -83,7 +90,7 @@ def test_an_editable_checkout_has_its_commit(site, tmp_path):
     commit = commit_all(checkout)
     record(site, "verl", "0.9.0", url=checkout.as_uri(), dir_info={"editable": True})
     sys.path.append(str(checkout))
-    assert stack_packages()["verl"] == Package(version="0.9.0", commit=commit)
+    assert identity(stack_packages()["verl"]) == ("0.9.0", commit)
 
 
 def test_a_copy_inside_another_repository_has_no_commit(site, tmp_path):
@@ -91,3 +98,56 @@ def test_a_copy_inside_another_repository_has_no_commit(site, tmp_path):
     commit_all(tmp_path / "project")
     write(tmp_path / "project/verl/__init__.py")
     assert stack_packages(str(tmp_path / "project"))["verl"].commit is None
+
+
+@pytest.fixture(params=["installed", "checkout", "copy"])
+def verl(request, site, tmp_path):
+    """The folder that is imported."""
+    rows = []
+    for file, text in {"__init__.py": "__version__ = '0.9.1'\n", "a/b.py": "x = 1\n"}.items():
+        write(site / "verl" / file, text)
+        digest = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        rows.append(f"verl/{file},sha256={digest.rstrip('=')},{len(text)}\n")
+    write(record(site, "verl", "0.9.1") / "RECORD", "".join(rows))
+    if request.param == "installed":
+        return site / "verl"
+    shutil.copytree(site / "verl", tmp_path / "mine/verl")
+    if request.param == "checkout":
+        commit_all(tmp_path / "mine")
+    sys.path.insert(0, str(tmp_path / "mine"))
+    return tmp_path / "mine/verl"
+
+
+def test_each_edit_is_seen_and_told_from_the_others(verl):
+    write(verl / "a/__pycache__/b.pyc")
+    write(verl / "notes.log")
+    clean = stack_packages()["verl"]
+    assert (clean.path, clean.edited, clean.edits) == (str(verl), False, None)
+
+    seen = []
+    for file, text in [("a/b.py", "x = 2\n"), ("a/b.py", "x = 3\n"), ("a/b.py", None)]:
+        write(verl / file, text) if text else (verl / file).unlink()
+        seen.append(stack_packages()["verl"])
+    write(verl / "a/b.py", "x = 1\n")
+    write(verl / "new/c.py")
+    seen.append(stack_packages()["verl"])
+
+    assert [package.edited for package in seen] == [True] * 4
+    assert len({package.edits for package in seen}) == 4
+
+
+@pytest.mark.parametrize("verl", ["installed"], indirect=True)
+def test_a_large_file_is_read_once_it_is_newer_than_the_install(verl, site):
+    listing, kernels = site / "verl-0.9.1.dist-info/RECORD", verl / "kernels.so"
+    kernels.write_bytes(bytes(5 << 20))
+    listing.write_text(f"{listing.read_text()}verl/kernels.so,sha256=other,{5 << 20}\n")
+    assert stack_packages()["verl"].edited is False
+
+    os.utime(kernels, (0, listing.stat().st_mtime + 1))
+    assert stack_packages()["verl"].edited
+
+
+@pytest.mark.parametrize("verl", ["copy"], indirect=True)
+def test_nothing_says_whether_a_copy_of_another_release_was_edited(verl):
+    write(verl / "__init__.py", "__version__ = '0.8.0'\n")
+    assert stack_packages()["verl"].edited is None

@@ -52,7 +52,9 @@ def as_text(examination: Examination) -> str:
 
 
 def _package(package: Package) -> str:
-    return package.version + (f" at {package.commit[:12]}" if package.commit else "")
+    commit = f" at {package.commit[:12]}" if package.commit else ""
+    state = {True: f", edited ({package.edits})", False: ", not edited", None: ""}[package.edited]
+    return package.version + commit + state + (f", in {package.path}" if package.path else "")
 
 
 def _device(device: Device) -> tuple[str, ...]:
