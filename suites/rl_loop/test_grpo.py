@@ -4,20 +4,24 @@ from itertools import groupby
 
 import pytest
 
+from vhil.bench.fit import require_context, require_divisible
 from vhil.stack.training.records import Plan
+from vhil.stack.training.settings import context_length
 from vhil.stack.training.verdict import assert_trained, gap_limit
 
 pytestmark = [pytest.mark.nightly, pytest.mark.needs("verl")]
 
 
 @pytest.fixture
-def train(on_device, target, record):
+def train(on_device, target, record, device_count):
     """Trains, and makes the checks that every variant shares."""
     limits = target.profile.limits
 
     def run_and_judge(model, **options):
         engine = {"kv_cache_memory_bytes": limits.kv_cache_mb << 20, **target.profile.engine}
         plan = Plan(model.path, engine, **options)
+        require_context(target.profile, model.path, engine, context_length(plan))
+        require_divisible(model.path, engine, tensor_parallel=device_count)
         timeout = limits.start_seconds + limits.call_seconds
         run = on_device("train", plan, stock=True, timeout=timeout)
         record.evidence(model_runner=run.model_runner)

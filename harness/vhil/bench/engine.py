@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vhil.bench.bench import Bench
+from vhil.bench.fit import blaming_the_profile, require_fit, require_kept
 from vhil.bench.models import Model
 from vhil.bench.workloads import Workload, locate
 from vhil.checks.generation import Generation, Prompt
@@ -22,16 +23,23 @@ _QUIET_SECONDS = 0.25
 
 def specify(bench: Bench, model: Model, options: dict[str, Any]) -> EngineSpec:
     """Options that `EngineSpec` lacks are vLLM's own engine arguments."""
+    for name in ("tensor_parallel", "data_parallel"):
+        if f"{name}_size" in options:
+            options[name] = options.pop(f"{name}_size")
     own = {name: options.pop(name) for name in list(options) if name in EngineSpec.__annotations__}
+    profile = bench.target.profile
+    from_profile = profile.engine.keys() - options.keys()
+    if getattr(profile.models, model.role, None):
+        from_profile.add("model")
     spec = EngineSpec(
         model=str(model.path),
         dtype=bench.target.dtype,
         kv_cache_mb=bench.limits.kv_cache_mb,
-        overrides=bench.target.profile.engine | options,
+        overrides=profile.engine | options,
+        from_profile=frozenset(from_profile),
     )
     spec = replace(spec, **own)
-    if spec.ranks > bench.trial.device_count:
-        raise UsageError(f"this engine needs @pytest.mark.devices({spec.ranks}) on its test.")
+    require_fit(bench, spec)
     if bench.trial.blocking and bench.target.plugin.blocking_needs_eager:
         spec = replace(spec, mode="eager")
     return replace(spec, stock=spec.stock or bench.cold)
@@ -47,17 +55,20 @@ def record_runner(bench: Bench, spec: EngineSpec, runner: str | None) -> None:
 class Engine:
     def __init__(self, bench: Bench, spec: EngineSpec, test_folder: Path) -> None:
         __tracebackhide__ = True
+        if spec.overrides.get("pipeline_parallel_size", 1) != 1:
+            raise UsageError("start_engine takes no pipeline_parallel_size. Use start_server.")
         self.spec = spec
         self._bench = bench
         self._test_folder = test_folder
         self._tenant = bench.share(spec, self._launch)
-        self._tenant.reusable = not spec.stock
+        self._tenant.reusable = False
         shared = self._tenant.state is not None
         if shared:
             self.wait_until_idle()
             self.forget_prefixes()
         else:
             self._start()
+        self._tenant.reusable = not spec.stock
         self.activity()
         bench.trial.record.evidence(engine="shared" if shared else "stock" if spec.stock else "new")
         record_runner(bench, spec, self.startup[0].model_runner)
@@ -143,10 +154,13 @@ class Engine:
         __tracebackhide__ = True
         began = time.monotonic()
         timeout = self._bench.limits.start_seconds
-        self.child.host("vhil.stack.engine:LiveEngine", self.spec, timeout=timeout)
+        with blaming_the_profile(self._bench, self.spec, self.child):
+            self.child.host("vhil.stack.engine:LiveEngine", self.spec, timeout=timeout)
         self._tenant.state = self._observe("attach")
         self.child.depend_on(rank.pid for rank in self.startup)
         self._bench.trial.record.measure("start", time.monotonic() - began, unit="s", kind="time")
+        settled = self._call("on_ranks", "vhil.stack.settled:settled", self.spec.asked)
+        require_kept(self._bench, self.spec, settled)
 
     def _observe(self, function: str, *args: Any) -> list[Any]:
         return list(self._call("on_ranks", f"{_OBSERVER}:{function}", *args))

@@ -1,8 +1,9 @@
 """The variables that every child starts from."""
 
 import os
+from pathlib import Path
 
-from vhil.locations import cache_dir
+from vhil.locations import cache_dir, require_writable
 from vhil.profiles.choose import Target
 
 _PRIVATE = {
@@ -27,6 +28,20 @@ _NOT_INHERITED = {
     *("VLLM_PORT", "VLLM_API_KEY", "VERL_RAY_JOB_ID", "VERL_REPLICA_RANK"),
 }
 _NOT_INHERITED_PREFIXES = ("PYTEST_", "RAY_")
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+# These default to a folder in HOME, which a container often mounts read-only.
+_CACHES_IN_HOME = {"TRITON_CACHE_DIR": "triton", "FLASHINFER_WORKSPACE_BASE": "flashinfer"}
+
+
+def require_caches(target: Target) -> None:
+    """The stack would fail far from the cause, and be blamed for it."""
+    environment = base_environment(target)
+    for name in (*_CACHES, *_CACHES_IN_HOME):
+        if value := environment.get(name):
+            ours = Path(value).parent == cache_dir()
+            # A relative path is in the child's own scratch folder.
+            if Path(value).is_absolute():
+                require_writable(Path(value), "VHIL_CACHE_DIR" if ours else name)
 
 
 def base_environment(target: Target) -> dict[str, str]:
@@ -37,7 +52,10 @@ def base_environment(target: Target) -> dict[str, str]:
     }
     # The profile's folders come first, as they do when the run's packages are listed.
     search_path = [source.get("PYTHONPATH") for source in (target.profile.environment, inherited)]
+    home = target.profile.environment.get("HOME") or inherited.get("HOME", "")
+    moved = {} if os.access(home, os.W_OK) else _CACHES_IN_HOME
     return {
+        **{name: str(cache_dir() / folder) for name, folder in moved.items()},
         # Built kernels are keyed by their generated code, so they are safe to keep.
         "TORCHINDUCTOR_CACHE_DIR": str(cache_dir() / "kernels"),
         "VLLM_CACHE_ROOT": str(cache_dir() / "vllm"),

@@ -1,6 +1,7 @@
 """The models that tests ask for by role, made once and cached."""
 
 import hashlib
+import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,20 +14,39 @@ from filelock import FileLock
 
 from vhil.bench.bench import Bench
 from vhil.errors import UsageError
-from vhil.locations import PACKAGE, cache_dir
+from vhil.locations import PACKAGE, cache_dir, cache_error
 from vhil.profiles.schema import Models as Roles
 from vhil.profiles.schema import ModelSource
+from vhil.reading import open_input, read_within
 from vhil.spelling import suggest
 from vhil.stack.families import FAMILIES
 
 _MAKERS = ("families.py", "tiny_models.py", "tiny_tokenizer.py", "user_models.py")
 _USER_MODELS = "vhil.stack.user_models"
+_MOST_CONFIG_MEGABYTES = 16
 
 
 @dataclass(frozen=True)
 class Model:
     role: str
     path: Path
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """With the language model's own keys on top, where the model has other parts too."""
+    path = folder / "config.json"
+    try:
+        with open_input(path) as stream:
+            config = json.loads(read_within(stream, str(path), _MOST_CONFIG_MEGABYTES, seconds=5))
+        own = {"architectures": {**config}.get("architectures")}
+        return {**config, **(config.get("text_config") or {}), **own}
+    except (FileNotFoundError, NotADirectoryError):
+        problem = f"the model folder {folder} has no config.json"
+    except OSError as error:
+        problem = f"cannot read {path}: {error.strerror}"
+    except (ValueError, TypeError, RecursionError):
+        problem = f"{path} is not a JSON object"
+    raise UsageError(f"{problem}. Check the profile.")
 
 
 class Models:
@@ -56,6 +76,15 @@ class Models:
             path = self._made(role, f"{_USER_MODELS}:perturb", self._fetch(source), drawn)
         else:
             path = self._fetch(source)
+        config = read_config(path)
+        origin = f"{source.hub or source.path}" if source else "tiny"
+        cut = ", cut and with random weights" if source and source.layers else ""
+        name = (
+            f"{role}, seed {drawn}: {origin} ({config.get('model_type')}, "
+            f"{config.get('num_hidden_layers', config.get('n_layer', '?'))} layers{cut})"
+        )
+        if name not in (named := self._bench.trial.record.models):
+            named.append(name)
         return Model(role, path)
 
     def _fetch(self, source: ModelSource) -> Path:
@@ -63,9 +92,9 @@ class Models:
             download = f"{_USER_MODELS}:download"
             return Path(self._bench.run_on_host(download, source.hub, not source.layers))
         folder = Path(source.path)
-        for needed in ["config.json"] if source.layers else ["config.json", "*.safetensors"]:
-            if not any(folder.glob(needed)):
-                raise UsageError(f"the model folder {folder} has no {needed}. Check the profile.")
+        read_config(folder)
+        if not source.layers and not any(folder.glob("*.safetensors")):
+            raise UsageError(f"the model folder {folder} has no *.safetensors. Check the profile.")
         return folder
 
     def _made(self, role: str, maker: str, *args: Any) -> Path:
@@ -73,29 +102,33 @@ class Models:
         folder = (
             cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
         )
-        if not folder.exists():
-            _fill_once(folder, lambda draft: self._bench.run_on_host(maker, *args, draft))
+        _fill_once(folder, lambda draft: self._bench.run_on_host(maker, *args, draft))
         return folder
 
 
 def _fill_once(folder: Path, fill: Callable[[Path], object]) -> None:
     """The folder appears whole or not at all, whoever else is making it or was killed doing so."""
     try:
+        if folder.exists():
+            return
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
                 draft = folder.with_suffix(".draft")
                 shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()  # Here, where a failure is plainly the cache's.
                 fill(draft)
                 draft.rename(folder)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise UsageError(f"cannot write the model cache: {error}. Set VHIL_CACHE_DIR.") from None
+    except OSError as error:
+        raise cache_error(error, folder.parent, "VHIL_CACHE_DIR") from None
 
 
 def _identity(argument: Any) -> object:
     if not isinstance(argument, Path):
         return argument
-    return [(str(file), file.stat().st_mtime_ns) for file in sorted(argument.iterdir())]
+    return [
+        (str(file), file.stat().st_mtime_ns) for file in sorted(argument.glob("*")) if file.exists()
+    ]
 
 
 @cache

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vhil.bench.environment import base_environment
+from vhil.bench.environment import base_environment, require_caches
 from vhil.devices.leases import Lease
 from vhil.errors import VhilError
 from vhil.process.child import Child
@@ -36,12 +36,13 @@ class Nursery:
         stock: bool = False,
         environment: Mapping[str, str] | None = None,
     ) -> Child:
+        require_caches(self._target)
         fresh = stock or self._cold or not self._may_fork(log_dir, lease, preload)
         return self._start(name, log_dir, lease, () if fresh else preload, fresh, environment or {})
 
     def warm(self, preload: tuple[str, ...]) -> None:
         """Starts a parent's imports ahead of its first child, who will hear of any trouble."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, VhilError):
             self._launcher(preload)
 
     def close(self) -> None:

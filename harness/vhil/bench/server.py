@@ -6,6 +6,7 @@ from typing import Any
 
 from vhil.bench.bench import Bench
 from vhil.bench.engine import record_runner
+from vhil.bench.fit import blaming_the_profile, require_kept
 from vhil.bench.workloads import Workload, locate
 from vhil.stack.engine_spec import EngineSpec
 from vhil.stack.preload import ENGINE
@@ -18,15 +19,18 @@ class Server:
         self._test_folder = test_folder
         start = partial(bench.start, "server", ENGINE, spec.stock, spec.environment)
         tenant = bench.share(("server", spec), start)
-        tenant.reusable = not bench.cold
+        tenant.reusable = False
         self._child = tenant.child
         if tenant.state is None:
             timeout = bench.limits.start_seconds
-            self._child.host("vhil.stack.server:LiveServer", spec, timeout=timeout)
+            with blaming_the_profile(bench, spec, self._child):
+                self._child.host("vhil.stack.server:LiveServer", spec, timeout=timeout)
             tenant.state = self._child.call(".describe", timeout=timeout)
             self._child.depend_on([tenant.state["pid"]])
             bench.trial.record.measure("start", tenant.state["seconds"], unit="s", kind="time")
         record_runner(bench, spec, tenant.state["runner"])
+        require_kept(bench, spec, tenant.state["settled"])
+        tenant.reusable = not bench.cold
 
     def ask(self, workload: Workload, *args: Any) -> Any:
         """Calls `workload(client, model_name, *args)` with an `openai` client of this server."""

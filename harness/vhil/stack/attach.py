@@ -1,14 +1,17 @@
 """Finds the parts of the stack that vhil calls, by probing rather than by version number."""
 
+import errno
 import importlib
+import os
 import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vhil.errors import CannotAttach
+from vhil.errors import CannotAttach, UsageError
 
 _OWN_CODE = [str(Path(__file__).parents[1] / folder) for folder in ("stack", "devices")]
+_CACHES = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
 
 
 def import_if_present(name: str) -> ModuleType | None:
@@ -38,6 +41,8 @@ def member(owner: Any, name: str) -> Any:
 
 def reinterpreted(error: BaseException) -> BaseException:
     """A name or an argument that the stack refuses in vhil's own call is no fault of the stack."""
+    if isinstance(error, OSError) and _is_locked_out_of_a_cache(error):
+        return UsageError(f"cannot use {error.filename}: {error.strerror}. Make it writable.")
     frames = traceback.extract_tb(error.__traceback__)
     # A hook's wrapper passes on a call that the stack made, and is innermost if that is wrong.
     ours = bool(frames) and frames[-1].filename.startswith(tuple(_OWN_CODE))
@@ -45,6 +50,13 @@ def reinterpreted(error: BaseException) -> BaseException:
     refused = isinstance(error, AttributeError) and "NoneType" not in str(error)
     refused = refused or (isinstance(error, TypeError) and "argument" in str(error))
     return missing(f"match for a call of vhil's ({error})") if ours and refused else error
+
+
+def _is_locked_out_of_a_cache(error: OSError) -> bool:
+    # A container's HOME may be `/`, which holds everything.
+    folders = [folder for name in _CACHES if (folder := os.environ.get(name, "").rstrip("/"))]
+    inside = any(Path(str(error.filename)).is_relative_to(folder) for folder in folders)
+    return inside and error.errno in (errno.EROFS, errno.EACCES)
 
 
 def missing(what: str) -> CannotAttach:

@@ -30,6 +30,8 @@ class EngineSpec:
     """Its workers have verl's extension, and can take weights from a trainer."""
     stock: bool = False
     overrides: dict[str, Any] = field(default_factory=dict)
+    from_profile: frozenset[str] = frozenset()
+    """The arguments that the profile chose rather than the test, `model` among them."""
 
     @property
     def ranks(self) -> int:
@@ -41,6 +43,19 @@ class EngineSpec:
         if self.model_runner is None:
             return {}
         return {"VLLM_USE_V2_MODEL_RUNNER": str(int(self.model_runner == "v2"))}
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        """The arguments that vLLM must keep. It splits a dense model's replicas into engines."""
+        chosen = {"dtype": self.dtype, **self.overrides}
+        # A profile's settings for graphs and for the compiler hold where a test uses those.
+        unused = {"eager": ("cudagraph", "compilation"), "compile": ("cudagraph",)}
+        for name in self.from_profile & chosen.keys():
+            if any(word in name for word in unused.get(self.mode, ())):
+                del chosen[name]
+            elif self.mode == "compile" and isinstance(chosen[name], dict):
+                chosen[name] = {k: v for k, v in chosen[name].items() if "cudagraph" not in k}
+        return {name: value for name, value in chosen.items() if "data_parallel" not in name}
 
     def arguments(self, for_device: dict[str, Any]) -> dict[str, Any]:
         """For vLLM's `EngineArgs`, or as flags for `vllm serve`."""
@@ -66,6 +81,20 @@ class EngineSpec:
             both_tables = isinstance(value, dict) and isinstance(arguments.get(name), dict)
             arguments[name] = arguments[name] | value if both_tables else value
         return arguments
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What vLLM made of the arguments on one rank."""
+
+    changed: dict[str, str]
+    """By argument, its value now. One inside a table is named as `table.key`."""
+    by_platform: set[str]
+    """Those of `changed` that the platform overrules whenever they are asked for."""
+    unseen: list[str]
+    """Arguments that have no place in a worker's configuration."""
+    compiles: bool
+    graph_mode: str
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from vhil.checks.generation import Expectation, Generation
+from vhil.errors import UsageError
 from vhil.stack.near_ties import NearTies
 
 _KEPT_BYTES = 256 << 20
@@ -57,9 +58,12 @@ def _passes(model: str, dtype: str, ids: Any, first: int) -> Any:
 
 @functools.lru_cache(maxsize=4)
 def _load(model: str, dtype: str) -> Any:
-    loaded = AutoModelForCausalLM.from_pretrained(
-        model, dtype=getattr(torch, dtype), attn_implementation="eager"
-    )
+    try:
+        loaded = AutoModelForCausalLM.from_pretrained(
+            model, dtype=getattr(torch, dtype), attn_implementation="eager"
+        )
+    except ValueError as error:
+        raise UsageError(f"transformers cannot be the reference for {model}: {error}") from error
     # The grouped matrix product has no float64 kernel.
     if hasattr(loaded, "set_experts_implementation"):
         loaded.set_experts_implementation("eager")

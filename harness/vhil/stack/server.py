@@ -17,6 +17,7 @@ from vhil.stack.context import confirm_devices, current
 from vhil.stack.engine_spec import EngineSpec
 from vhil.stack.loopback import LOOPBACK, confine_stores
 from vhil.stack.model_runner import note_runner, noted_runner
+from vhil.stack.settled import note_settled, noted_settled
 
 _MODEL_NAME = "under-test"
 _CLI = "vllm.entrypoints.cli.main"
@@ -26,6 +27,7 @@ class LiveServer:
     def __init__(self, spec: EngineSpec) -> None:
         confine_stores()
         note_runner()
+        note_settled(spec.asked)
         port, began = _free_port(), time.monotonic()
         self._process = multiprocessing.get_context("fork").Process(
             target=_serve, args=(spec, port)
@@ -47,7 +49,12 @@ class LiveServer:
         self._start_seconds = time.monotonic() - began
 
     def describe(self) -> dict[str, Any]:
-        return {"pid": self._process.pid, "seconds": self._start_seconds, "runner": noted_runner()}
+        return {
+            "pid": self._process.pid,
+            "seconds": self._start_seconds,
+            "runner": noted_runner(),
+            "settled": noted_settled(),
+        }
 
     def ask(self, function: str, *args: Any) -> Any:
         return resolve(function)(self._client, _MODEL_NAME, *args)

@@ -1,13 +1,17 @@
 """Models that a profile names: on a hub, in a folder, or as a config cut to a few layers."""
 
+import errno
 import shutil
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from huggingface_hub import errors, snapshot_download
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from vhil.errors import MachineFault, UsageError
 from vhil.stack.tiny_models import save_random_model
@@ -25,15 +29,49 @@ def download(name: str, with_weights: bool) -> Path:
             f"the hub has no model {name!r} open to this user. Check the profile, or set HF_TOKEN."
         ) from error
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
+            raise UsageError(
+                f"cannot write the hub's cache: {error}. Set HF_HOME to another folder."
+            ) from error
         raise MachineFault(
             f"cannot fetch {name} from the model hub: {type(error).__name__}. "
             'If this runner has no hub, say so in its profile: without = ["hub"].'
         ) from error
 
 
+@contextmanager
+def _blaming(source: Path) -> Iterator[None]:
+    """Neither vLLM nor verl runs inside this, so what fails is the model or its files."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        kind = MachineFault if "No space left" in reason else UsageError
+        raise kind(f"cannot use the model in {source}: {reason} Check the profile.") from error
+
+
+def check(source: Path, trust_remote_code: bool) -> None:
+    with _blaming(source):
+        AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        for shard in source.glob(_WEIGHTS):
+            safe_open(shard, "pt")
+
+
 def cut(source: Path, layers: int, seed: int, dtype: str, folder: Path) -> None:
     """The source's architecture with fewer layers, and random weights."""
-    config = AutoConfig.from_pretrained(source)
+    with _blaming(source):
+        _cut(source, layers, seed, dtype, folder)
+
+
+def perturb(source: Path, seed: int, folder: Path) -> None:
+    """The source with every tensor moved, as if by training."""
+    with _blaming(source):
+        _perturb(source, seed, folder)
+
+
+def _cut(source: Path, layers: int, seed: int, dtype: str, folder: Path) -> None:
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     for name, value in vars(config).items():
         if name.endswith("_types") and isinstance(value, list):
             setattr(config, name, value[: layers - 1] + value[-1:])
@@ -48,8 +86,7 @@ def cut(source: Path, layers: int, seed: int, dtype: str, folder: Path) -> None:
     save_random_model(config, seed, dtype, folder)
 
 
-def perturb(source: Path, seed: int, folder: Path) -> None:
-    """The source with every tensor moved, as if by training."""
+def _perturb(source: Path, seed: int, folder: Path) -> None:
     _copy_beside_weights(source, folder)
     for shard in source.glob(_WEIGHTS):
         tensors = load_file(shard)

@@ -57,12 +57,16 @@ class Files:
         return self.checkpoints / f"global_step_{step}" / "actor" / "huggingface"
 
 
+def context_length(plan: Plan) -> int:
+    return _PROMPT_TOKENS + plan.response_tokens + (_TOOL_EXCHANGE_TOKENS if plan.tool else 0)
+
+
 def settings(
     plan: Plan, files: Files, *, dtype: str, ranks: int, can_sleep: bool
 ) -> dict[str, Any]:
     """The trainer is sharded over `ranks` devices, and one engine spans them all."""
     samples = plan.prompts_per_step * plan.group_size
-    response_tokens = plan.response_tokens + (_TOOL_EXCHANGE_TOKENS if plan.tool else 0)
+    response_tokens = context_length(plan) - _PROMPT_TOKENS
     ray_arguments = {**isolation.ray_arguments(), "object_store_memory": 256 << 20}
     return {
         "algorithm.adv_estimator": "grpo",
@@ -93,7 +97,7 @@ def settings(
         f"{_ROLLOUT}.calculate_log_probs": True,
         f"{_ROLLOUT}.log_prob_micro_batch_size_per_gpu": samples // ranks,
         f"{_ROLLOUT}.tensor_model_parallel_size": ranks,
-        f"{_ROLLOUT}.max_model_len": _PROMPT_TOKENS + response_tokens,
+        f"{_ROLLOUT}.max_model_len": context_length(plan),
         f"{_ROLLOUT}.max_num_batched_tokens": 512,
         f"{_ROLLOUT}.max_num_seqs": samples,
         f"{_ROLLOUT}.gpu_memory_utilization": 0.2,
