@@ -2,12 +2,12 @@
 
 import argparse
 import gc
-import json
 from dataclasses import asdict
 
 from vhil.diagnose.contract import Report, check, locate
 from vhil.diagnose.contract.check import no_collection
 from vhil.errors import ExitCode
+from vhil.terminal import print_json
 
 _CONSUMER, _PROVIDER = "verl", "vllm"
 
@@ -34,17 +34,20 @@ def main(args: argparse.Namespace) -> ExitCode:
     with no_collection():
         report = check(consumer, provider)
         gc.freeze()  # The process is about to end, and freeing the syntax trees takes seconds.
-    print(_as_json(report) if args.json else _as_text(report))
+    if args.json:
+        print_json(_as_fields(report))
+    else:
+        print(_as_text(report))
     return ExitCode.REGRESSION if report.unguarded else ExitCode.OK
 
 
-def _as_json(report: Report) -> str:
+def _as_fields(report: Report) -> dict[str, object]:
     sides = {
         role: {"name": package.name, "version": package.version, "path": str(package.folder)}
         for role, package in (("consumer", report.consumer), ("provider", report.provider))
     }
     findings = [{**asdict(finding), "guarded": finding.guarded} for finding in report.findings]
-    return json.dumps({**sides, "uses": report.uses, "findings": findings}, indent=2)
+    return {**sides, "uses": report.uses, "findings": findings}
 
 
 def _as_text(report: Report) -> str:

@@ -3,9 +3,10 @@
 import argparse
 
 from vhil.diagnose.doctor.examination import examine
-from vhil.diagnose.doctor.report import as_json, as_text
+from vhil.diagnose.doctor.report import as_fields, as_text
 from vhil.errors import ExitCode
 from vhil.profiles.choose import resolve_target
+from vhil.terminal import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,5 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> ExitCode:
     examination = examine(resolve_target(args.target))
-    print(as_json(examination) if args.json else as_text(examination))
+    if args.json:
+        print_json(as_fields(examination))
+    else:
+        print(as_text(examination))
     return examination.exit_code

@@ -35,7 +35,7 @@ def unsatisfied_suites(target: Target) -> dict[str, str]:
             )
         elif waived := [test for test in tests if _is_waived(results[test])]:
             lacking[suite] = (
-                f"{count(len(waived), 'test')} marked xfail or skipped with no reason: {some(waived)}"
+                f"{count(len(waived), 'test')} xfailed or skipped with no reason: {some(waived)}"
             )
     return lacking
 

@@ -78,8 +78,11 @@ class EngineSpec:
         if self.mode not in ("eager", "compile"):
             arguments["compilation_config"]["cudagraph_capture_sizes"] = list(CAPTURE_SIZES)
         for name, value in (*for_device.items(), *self.overrides.items()):
-            both_tables = isinstance(value, dict) and isinstance(arguments.get(name), dict)
-            arguments[name] = arguments[name] | value if both_tables else value
+            if isinstance(value, dict) and isinstance(ours := arguments.get(name), dict):
+                # None asks for vLLM's default, but vLLM's own checks may refuse it as a value.
+                merged = (ours | value).items()
+                value = {key: each for key, each in merged if each is not None or key not in ours}
+            arguments[name] = value
         return arguments
 
 

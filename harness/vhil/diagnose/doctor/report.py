@@ -1,6 +1,5 @@
 """An examination as JSON or text, either of which can be pasted into a bug report."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -12,18 +11,10 @@ from vhil.results.text import printable
 from vhil.secrets import redact
 
 
-def as_json(examination: Examination) -> str:
+def as_fields(examination: Examination) -> dict[str, Any]:
     fields = {"target": examination.target, "fit": examination.fit, **asdict(examination)}
     fields["packages"] = {name: each.model_dump() for name, each in examination.packages.items()}
-    return json.dumps(_redacted(fields), indent=2)
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _redacted(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_redacted(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+    return fields
 
 
 def as_text(examination: Examination) -> str:
