@@ -17,13 +17,19 @@ _INLINE_COMMAND = re.compile(r"##(?=(?:vso|teamcity)?\[)")
 _LINE_COMMAND = re.compile(r"^(?=[^\S\n]*::|(?:---|\+\+\+|~~~|\^\^\^)\s)", re.MULTILINE)
 
 
+def defused(text: str) -> str:
+    """Holds no secret, and nothing that a CI service would obey."""
+    return _LINE_COMMAND.sub("| ", _INLINE_COMMAND.sub("## ", redact_values(text)))
+
+
 def as_text(text: str) -> str:
-    """Holds no secret, no control character and nothing that a CI service would obey."""
-    return _LINE_COMMAND.sub("| ", _INLINE_COMMAND.sub("## ", redact_values(printable(text))))
+    return defused(printable(text))
 
 
 def print_json(value: Any) -> None:
-    print(_INLINE_COMMAND.sub(r"#\\u0023", json.dumps(redact_data(value), indent=2)))
+    text = _INLINE_COMMAND.sub(r"#\\u0023", json.dumps(redact_data(value), indent=2))
+    # Redacting it again as text could break its syntax.
+    getattr(sys.stdout, "send", sys.stdout.write)(f"{text}\n")
 
 
 class _Screen:
@@ -46,6 +52,9 @@ class _Screen:
 
     def flush(self) -> None:
         text, self._begun = as_text("".join(self._begun)), []
+        self.send(text)
+
+    def send(self, text: str) -> None:
         if not (stream := self._stream):
             return
         try:

@@ -29,7 +29,7 @@ def test_the_wheel_holds_every_suite_and_profile(installed):
     package = installed / "vhil"
 
     assert {path.parent.name for path in package.glob("suites/*/test_*.py")} == set(suite_names())
-    assert len(list(package.glob("targets/*.toml"))) == 4
+    assert len(list(package.glob("targets/*.toml"))) == 5
     assert {path.name.partition("-")[0] for path in installed.iterdir()} == {"vhil"}
 
 

@@ -5,7 +5,8 @@ import pytest
 from rig.runs import VHIL
 
 SUITE = """
-import logging
+import logging, warnings
+from unittest import mock
 
 @pytest.mark.parametrize("name", ["INHERITED_TOKEN", "PROFILE_API_KEY", "INDEX_URL"])
 def test_in_a_child(on_device, name):
@@ -19,6 +20,14 @@ def test_set_by_the_test(monkeypatch, record):
     print(value)
     logging.error(value)
     assert value == "another"
+
+def test_set_for_a_while():
+    with mock.patch.dict(os.environ, BRIEF_TOKEN="hush" + "-brief"):
+        warnings.warn(os.environ["BRIEF_TOKEN"] + "\\n::error::x")
+        raise RuntimeError(os.environ["BRIEF_TOKEN"])
+
+@pytest.mark.parametrize("text", ["##[error]x"])
+def test_command_in_an_id(text): assert False
 
 def test_skipped():
     pytest.skip("refused " + os.environ["INHERITED_TOKEN"])

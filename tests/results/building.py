@@ -57,6 +57,10 @@ def write_run(run_dir, results, target="cpu", unreported=(), **fields):
         "shard": shard(1, 1, tests),
         "packages": {"vllm": Package(version="0.25.1")},
     }
+    whole = fields.get("required_suites", [])
+    defaults["suite_tests"] = {s: [t for t in suites if suites[t] == s] for s in whole}
+    defaults["profile_suites"] = whole
+    defaults["needed_suites"] = fields.get("profile_suites", whole)
     folder = run_dir / target
     write_info(folder, RunInfo(target=target, **defaults | fields))
     lines = (json.dumps(each.model_dump(mode="json")) + "\n" for each in results)

@@ -95,11 +95,11 @@ def test_runs_are_found_at_depth_and_once(tmp_path):
     assert [run.folder for run in read_runs(folder)] == [folder]
 
 
-def test_a_run_does_not_take_in_earlier_ones_under_its_folder(tmp_path):
-    write_run(tmp_path / "run-1", [result(outcome="failed")])
+def test_runs_under_a_run_s_folder_are_found_too(tmp_path):
+    below = write_run(tmp_path / "run-1", [result(outcome="failed")])
     folder = write_run(tmp_path, [result()])
 
-    assert [run.folder for run in read_runs(tmp_path)] == [folder]
+    assert [run.folder for run in read_runs(tmp_path)] == [folder, below]
 
 
 def test_fields_from_a_later_vhil_of_the_same_format_are_ignored(tmp_path):

@@ -149,7 +149,11 @@ def test_part_of_a_tier_is_said_to_be_so_and_is_not_enough_for_require(tmp_path,
     write_run(tmp_path / "part", [A], required_suites=["weight_sync"], **tier)
     write_run(tmp_path / "rest", [result(suite="device")], required_suites=["device"], **tier)
     write_run(tmp_path / "filtered", [A, result(suite="device")], **tier)
-    write_run(tmp_path / "changed", [A], selection_reasons=["a.py can affect weight_sync"], **tier)
+    called_for = {"needed_suites": ["weight_sync"], "required_suites": ["weight_sync"]}
+    write_run(tmp_path / "changed", [A], **called_for, **tier)
+    write_run(
+        tmp_path / "narrowed", [result(suite="device")], needed_suites=["weight_sync"], **tier
+    )
 
     assert "not the whole tier: the profile requires all of device" in gate("part").text
     assert gate("part").code == 0
@@ -157,6 +161,7 @@ def test_part_of_a_tier_is_said_to_be_so_and_is_not_enough_for_require(tmp_path,
     assert gate("filtered", "--require", "cpu").code == 1
     assert gate("part", "rest", "--require", "cpu").code == 0
     assert gate("changed", "--require", "cpu").code == 0
+    assert gate("narrowed", "--require", "cpu").code == 1
 
 
 def test_logs_of_failures_travel_with_the_report(tmp_path, gate):

@@ -116,3 +116,37 @@ def test_a_closed_output_changes_no_exit_code(rig):
     rig.start("bash", "-c", f"{command} >&- && set -o pipefail && {command} | true").ended(0)
 
     assert json.loads((rig.root / "out/standin/results.jsonl").read_text())["outcome"] == "passed"
+
+
+@pytest.mark.parametrize("wrong", ["--no-such-flag", "broken", "--vhil-target=absent"])
+def test_a_pytest_that_never_began_leaves_no_earlier_pass(rig, wrong):
+    rig.suite("def test_a(): pass")
+    rig.suite("import absent", "broken/conftest.py")
+    rig.pytest("mine", "--vhil-report-dir=out").ended(0)
+
+    rig.pytest("mine", "--vhil-report-dir=out", wrong).ended(4)
+
+    assert not says_passed(rig.root / "out")
+
+
+def test_what_others_write_during_a_run_is_left(rig):
+    rig.suite("""
+        def test_a():
+            os.makedirs("out/standin/logs/monitor", exist_ok=True)
+            open("out/standin/logs/monitor/smi.csv", "a").write("a line;")
+    """)
+
+    for _ in range(2):
+        vhil(rig, "mine").ended(0)
+
+    assert (rig.root / "out/standin/logs/monitor/smi.csv").read_text() == "a line;" * 2
+
+
+def test_a_user_s_own_latest_link_is_left(rig):
+    rig.suite("def test_a(): pass")
+    (rig.root / "reports" / "mine").mkdir(parents=True)
+    (rig.root / "reports" / "latest").symlink_to("mine")
+
+    rig.start(*VHIL, "run", "mine", "--target", "standin.toml").ended(0)
+
+    assert str((rig.root / "reports" / "latest").readlink()) == "mine"

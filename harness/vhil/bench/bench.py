@@ -5,7 +5,7 @@ import hashlib
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -244,6 +244,12 @@ def late_leaks(log_root: Path) -> list[str]:
     """Those found when a child that tests had shared was ended, by any process of the run."""
     notes = sorted((log_root / _LATE_LEAKS).glob("*.txt"))
     return [note.read_text(errors="replace") for note in notes]
+
+
+def log_folders(log_root: Path, tests: Iterable[str]) -> list[Path]:
+    """All that a run of these tests may write in."""
+    shared = [log_root / name for name in ("parents", "set-aside", _LATE_LEAKS)]
+    return [*shared, *(log_folder(log_root, test) for test in tests)]
 
 
 def log_folder(log_root: Path, test: str) -> Path:

@@ -55,6 +55,7 @@ def main(args: argparse.Namespace) -> int:
     # Every result lives to the end, and collecting among them is a third of a large merge.
     gc.disable()
     try:
+        _retract(args.out)
         gate_folder.refuse_run_folders(args.out, [*args.dirs, *args.baseline])
         with stopping_on_sigterm(), holding(args.out):
             gate_folder.clear(args.out)
@@ -64,7 +65,10 @@ def main(args: argparse.Namespace) -> int:
 
 
 def refused(argv: Sequence[str]) -> None:
-    out = Path(option_in(argv, "--out") or gate_folder.DEFAULT)
+    _retract(Path(option_in(argv, "--out") or gate_folder.DEFAULT))
+
+
+def _retract(out: Path) -> None:
     with contextlib.suppress(VhilError):
         if is_ours(out / VERDICT):
             with holding(out):

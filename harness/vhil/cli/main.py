@@ -12,6 +12,7 @@ from importlib.metadata import version
 from types import ModuleType
 
 from vhil.errors import ExitCode, VhilError
+from vhil.running.signals import Forwarder
 from vhil.secrets import redact, remember
 from vhil.terminal import screened
 
@@ -30,7 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     remember()
     with screened():
         try:
-            command, args = parse(list(sys.argv[1:] if argv is None else argv))
+            words = list(sys.argv[1:] if argv is None else argv)
+            # Importing a command takes a while, and only it can take back an earlier verdict.
+            with Forwarder() as signals:
+                command, args = parse(words)
+            if signals.received:
+                getattr(command, "refused", lambda argv: None)(words[1:])
+                return 128 + signals.received[0]
             return int(command.main(args))
         except VhilError as error:
             message, code = str(error), error.exit_code

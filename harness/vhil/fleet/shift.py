@@ -144,7 +144,7 @@ class Shift:
         if info and news.manifest is not None:
             self.state = State.READY
             self._ledger.add_node(self._node_name, info)
-        if info and len(info.unsettled) > len(self._unsettled):
+        if info and info.unsettled:
             self._unsettled = [self._located(result) for result in info.unsettled]
             self._ledger.post(unsettled=self._unsettled)
         for line in news.results:

@@ -3,6 +3,8 @@
 import pytest
 
 AUTO_WORKERS = pytest.StashKey[bool]()
+RECORDED = pytest.StashKey[bool]()
+_ONLY_SHOWING = ("collectonly", "help", "version", "markers", "showfixtures")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -13,6 +15,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--vhil-report-dir", metavar="DIR", help="default: reports/<run-id>")
     group.addoption("--vhil-settings", metavar="FILE", help="set by `vhil run`")
     parser.addini("vhil_target", target_help, default="")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A wrong flag or a broken conftest.py ends pytest before it is configured."""
+    given = vars(early_config.known_args_namespace)
+    wanted = given["vhil_target"] or given["vhil_report_dir"] or early_config.getini("vhil_target")
+
+    def retract_unless_recorded() -> None:
+        if RECORDED not in early_config.stash and not hasattr(early_config, "workerinput"):
+            from vhil.running.folders import retract
+
+            retract(given["vhil_report_dir"])
+
+    if wanted and not any(map(given.get, ("vhil_settings", *_ONLY_SHOWING))):
+        early_config.add_cleanup(retract_unless_recorded)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

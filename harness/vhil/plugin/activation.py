@@ -14,7 +14,6 @@ from vhil.plugin.recording import Recording
 from vhil.plugin.scheduling import Scheduling
 from vhil.plugin.state import RUN, Run
 from vhil.process.linux import die_with_parent
-from vhil.running.folders import retract
 from vhil.secrets import redact
 from vhil.terminal import as_text
 
@@ -22,13 +21,11 @@ from vhil.terminal import as_text
 def register_features(config: pytest.Config) -> None:
     if RUN in config.stash:
         return
-    if started_by_us := hasattr(config, "workerinput") or config.getoption("vhil_settings"):
+    if hasattr(config, "workerinput") or config.getoption("vhil_settings"):
         die_with_parent()
     try:
         run = config.stash[RUN] = Run(config)
     except VhilError as error:
-        if not started_by_us and not config.getoption("collectonly"):
-            retract(config.getoption("vhil_report_dir"))
         raise pytest.UsageError(as_text(redact(str(error)))) from None
     register_markers(config)
     features = {

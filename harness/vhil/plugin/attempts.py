@@ -26,13 +26,14 @@ from vhil.results.folder import encode
 from vhil.results.logs import tail
 from vhil.results.merge import is_regression, settle
 from vhil.results.records import Attempt, Outcome, Problem, Result
-from vhil.secrets import redact, remember
+from vhil.secrets import redact
 from vhil.stack.preload import preload_for
 from vhil.terminal import as_text
 
 RESULT_ATTRIBUTE = "vhil_result"
 _BODY = pytest.StashKey[CodeType | None]()
 _LONGEST_PROBLEM = 4000
+_LONGEST_SECTION = 100_000
 
 
 @dataclass
@@ -82,7 +83,6 @@ class Attempts:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        remember()  # What the test has set is gone after its teardown.
         report = yield
         if self._seen:
             self._seen.add(report, call.excinfo.value if call.excinfo else None)
@@ -226,7 +226,9 @@ def _align_reports(reports: list[pytest.TestReport], result: Result) -> None:
 
 def _screen(report: pytest.TestReport) -> None:
     """For pytest's own terminal and JUnit file, which vhil does not write."""
-    report.sections = [(title, as_text(redact(text))) for title, text in report.sections]
+    report.sections = [
+        (title, as_text(excerpt(text, _LONGEST_SECTION))) for title, text in report.sections
+    ]
     if isinstance(report.longrepr, tuple):
         report.longrepr = (*report.longrepr[:2], as_text(redact(report.longrepr[2])))
     elif report.longrepr:

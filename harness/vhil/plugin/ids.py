@@ -37,7 +37,8 @@ class Ids:
         argument = f"{path_in_id(item.path, item.config)}::{item.nodeid.partition('::')[2]}"
         item.stash[ARGUMENT] = argument
         # pytest gives a file outside its root folder no usable id.
-        nodeid = redact_values(argument if self._managed else item.nodeid)
+        name, bracket, parameters = (argument if self._managed else item.nodeid).partition("[")
+        nodeid = name + redact_values(bracket + parameters)
         self._seen[nodeid] += 1
         # Two `parametrize` marks can join their ids into the same one.
         if (number := self._seen[nodeid]) > 1:
@@ -60,7 +61,7 @@ def rerun_command(run: Run, test: str) -> str:
         if not (run.config.invocation_params.dir / name).exists():
             test = f"{ROOT / name}{separator}{rest}"
         tier = [f"--vhil-tier={settings.tier}"] * (settings.tier != "premerge")
-        return shlex.join(
+        return _joined(
             ["pytest", test, f"--vhil-target={target}", *tier, *redact_arguments(options)]
         )
     words = ["vhil", "run", test, "--target", target]
@@ -73,7 +74,12 @@ def rerun_command(run: Run, test: str) -> str:
         words += ["--ray", settings.ray]
     if settings.pytest_arguments:
         words += ["--", *redact_arguments(settings.pytest_arguments)]
-    return shlex.join(words)
+    return _joined(words)
+
+
+def _joined(words: list[str]) -> str:
+    # The same to a shell, but no longer a command to a CI service.
+    return shlex.join(words).replace("##", "#''#")
 
 
 def _options_of_pytest(config: pytest.Config) -> Iterator[str]:

@@ -13,7 +13,7 @@ from vhil.plugin.ids import rerun_command
 from vhil.plugin.state import WORKER_INPUT, Run
 from vhil.results.folder import append_result
 from vhil.results.records import Cause, Outcome, Result
-from vhil.terminal import as_text
+from vhil.terminal import as_text, defused
 
 
 class Journal:
@@ -27,6 +27,11 @@ class Journal:
         # A job that was started in the background inherits an ignored SIGINT.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
+        # Warnings, ids and errors of collection reach pytest's terminal by ways of their own.
+        if self._run.config.pluginmanager.has_plugin("terminalreporter"):
+            writer: Any = self._run.config.get_terminal_writer()
+            write = writer.write
+            writer.write = lambda text, **markup: write(defused(text), **markup)
 
     def pytest_report_header(self) -> list[str]:
         target = self._run.target

@@ -10,6 +10,7 @@ from vhil.plugin.ids import path_in_id
 from vhil.plugin.markers import DEMANDS, read_demands
 from vhil.plugin.state import Run
 from vhil.results.records import NO_REASON, PlannedTest, Problem, Shard
+from vhil.secrets import redact
 from vhil.selection.shards import plan_hash, split
 from vhil.stack.preload import TRANSFORMERS, preload_for
 
@@ -46,7 +47,9 @@ class Planner:
         self, collector: pytest.Collector
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        if report.skipped and isinstance(report.longrepr, tuple):
+        if report.failed:
+            report.longrepr = redact(report.longreprtext)
+        elif report.skipped and isinstance(report.longrepr, tuple):
             reason = report.longrepr[2].removeprefix("Skipped").lstrip(": ")
             self._skipped_files[path_in_id(collector.path, collector.config)] = reason or NO_REASON
         return report

@@ -7,9 +7,10 @@ from collections.abc import Generator
 import pytest
 
 from vhil.errors import ExitCode, VhilError
+from vhil.plugin import RECORDED
 from vhil.plugin.state import Run
 from vhil.running.closing import conclude
-from vhil.running.folders import holding_run_folder, retract
+from vhil.running.folders import holding_run_folder
 from vhil.running.recorder import Recorder
 from vhil.terminal import as_text
 
@@ -29,12 +30,11 @@ class Recording:
             if not self._on_a_node:
                 held.enter_context(holding_run_folder(run.settings.report_dir, [run.target.name]))
             self._recorder = Recorder(run.target, run.settings)
+            run.config.stash[RECORDED] = True
             if self._recorder.inspect():
                 run.settings, run.on_post = self._recorder.open(), self._recorder.sync
                 return
         except VhilError as error:
-            held.close()
-            retract(run.config.getoption("vhil_report_dir"))
             run.stop(error)
         self._close()
         reasons = "\n".join(problem.message for problem in self._recorder.info.problems)

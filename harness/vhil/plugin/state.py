@@ -17,7 +17,7 @@ from vhil.running.folders import run_folder
 from vhil.running.mailbox import Mailbox
 from vhil.running.settings import Settings
 from vhil.running.suites import touched_suites
-from vhil.secrets import redact, remember
+from vhil.secrets import redact, watch_environment
 from vhil.terminal import as_text
 
 WORKER_INPUT = "vhil_settings"
@@ -27,7 +27,7 @@ class Run:
     def __init__(self, config: pytest.Config) -> None:
         if sys.flags.optimize:
             raise UsageError("Python's -O or PYTHONOPTIMIZE strips assertions. Run without it.")
-        remember()
+        watch_environment()
         self.config = config
         self.is_worker = hasattr(config, "workerinput")
         self.collect_only = bool(config.getoption("collectonly"))

@@ -33,7 +33,8 @@ DEFAULT = Path("reports/gate")
 class _Written(BaseModel):
     """The part of `verdict.json` that tells the next gate what it may remove."""
 
-    folders: list[str] = []
+    folders: list[str] | None = None
+    """The first release listed none."""
     files: dict[str, str] = {}
 
 
@@ -49,12 +50,18 @@ def target_folders(out: Path, targets: Iterable[str]) -> dict[str, Path]:
 
 def clear(out: Path) -> None:
     """Removes an earlier gate's files, so that none is taken for this one's."""
-    earlier = _Written()
+    earlier = _Written(folders=[])
     if is_ours(out / VERDICT):
         with suppress(OSError, ValueError):
             earlier = _Written.model_validate_json((out / VERDICT).read_bytes())
     remove_stamped(out, earlier.files)
-    folders = [folder for folder in out.glob("*") if folder.name in earlier.folders]
+    folders = [
+        folder
+        for folder in out.glob("*")
+        if (earlier.folders is None or folder.name in earlier.folders)
+        and is_ours(folder / JUNIT)
+        and not _holds_our_run(folder)
+    ]
     remove_ours([out / SUMMARY, out / PAGE, *(folder / JUNIT for folder in folders), out / VERDICT])
     for folder in folders:
         with suppress(OSError):

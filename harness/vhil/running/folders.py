@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from vhil.results.records import Problem
 
 _REPORTS = Path("reports")
 _LATEST = _REPORTS / "latest"
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 _SUPERSEDED = Problem(
     message="a later command was given this folder and did not run, so these results are stale",
     exit_code=ExitCode.USAGE,
@@ -90,7 +92,11 @@ def _remove_reports(folder: Path) -> None:
 
 
 def _is_our_link() -> bool:
-    return _LATEST.is_symlink() and len(_LATEST.readlink().parts) == 1
+    if not _LATEST.is_symlink() or len(_LATEST.readlink().parts) != 1:
+        return False
+    if _RUN_ID.fullmatch(_LATEST.readlink().name) or not os.path.exists(_LATEST):  # noqa: PTH110
+        return True
+    return _LATEST.is_dir() and bool(earlier_targets(_LATEST))
 
 
 def _point_latest_at(run: Path) -> None:

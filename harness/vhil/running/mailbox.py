@@ -13,8 +13,6 @@ from vhil.errors import MachineFault
 from vhil.results.folder import encode
 from vhil.results.records import RunInfo
 
-_ADDED_UP = ("problems", "unsettled")
-
 
 @contextlib.contextmanager
 def unnamed_file(content: bytes = b"") -> Iterator[Path]:
@@ -52,8 +50,11 @@ class Mailbox:
             posted = RunInfo.model_validate({**fields, "target": info.target})
             for name in fields.keys() - {"target"}:
                 old, new = getattr(info, name), getattr(posted, name)
-                added = name in _ADDED_UP and old + [each for each in new if each not in old]
-                setattr(info, name, added or new)
+                if name == "problems":
+                    new = old + [each for each in new if each not in old]
+                elif name == "unsettled":
+                    new = list({each.nodeid: each for each in (*old, *new)}.values())
+                setattr(info, name, new)
         return bool(lines)
 
 

@@ -2,21 +2,24 @@
 
 import contextlib
 import signal
+import time
 
 import pytest
 
-from vhil.bench.bench import late_leaks
+from vhil.bench.bench import late_leaks, log_folders
 from vhil.errors import ExitCode, VhilError
 from vhil.process.linux import describe_exit
 from vhil.profiles.choose import Target
 from vhil.results.folder import INFO, TargetRun, encode, parse_info, read_results, write_file
 from vhil.results.ownership import stamps
-from vhil.results.records import Outcome, Problem
+from vhil.results.records import Outcome, Problem, RunInfo
 from vhil.running.folders import prepare_target_folder
 from vhil.running.listing import Listing
 from vhil.running.mailbox import Mailbox, unnamed_file
 from vhil.running.opening import describe_run, inspect_machine, now
 from vhil.running.settings import Settings
+
+_QUICK_SECONDS = 0.05
 
 
 class Recorder:
@@ -30,6 +33,7 @@ class Recorder:
         self._stack = contextlib.ExitStack()
         self._mailbox: Mailbox | None = None
         self._listing: Listing | None = None
+        self._unsaved, self._next_save = False, 0.0
         write_file(self.folder / INFO, encode(self.info, indent=1))
 
     def inspect(self) -> bool:
@@ -49,7 +53,12 @@ class Recorder:
 
     def sync(self) -> None:
         if self._mailbox and self._mailbox.deliver(self.info):
+            self._unsaved = True
+        if self._unsaved and (began := time.monotonic()) >= self._next_save:
             self._save()
+            # A large record is slow to write, so news that comes fast is saved together.
+            took = time.monotonic() - began
+            self._unsaved, self._next_save = False, began + 20 * took * (took > _QUICK_SECONDS)
 
     def problem(self, message: str, exit_code: int) -> None:
         if (problem := Problem(message=message, exit_code=exit_code)) not in self.info.problems:
@@ -88,10 +97,15 @@ class Recorder:
         self._mailbox = self._listing = None
         for leak in late_leaks(self.logs):
             self.problem(leak, ExitCode.REGRESSION)
-        # vhil puts no file directly in this folder, so one that lies there is somebody else's.
-        written = (path for path in self.logs.glob("*/**/*") if not path.is_dir())
+        folders = log_folders(self.logs, (test.nodeid for test in self.info.planned))
+        folders += [self.logs / node.name for node in self.info.nodes]
+        written = (path for folder in folders for path in folder.rglob("*") if not path.is_dir())
         self.info.files = stamps(written, self.folder)
         self.info.finished = now()
+        if self.info.unsettled:
+            others = read_results(self.folder, RunInfo(target=self.info.target)).results
+            settled = {result.nodeid for result in others}
+            self.info.unsettled = [r for r in self.info.unsettled if r.nodeid not in settled]
         self._save()
 
     def read(self) -> TargetRun:
