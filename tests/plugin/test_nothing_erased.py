@@ -46,6 +46,32 @@ def test_finally():
     finally:
         assert False, "as listed"
 
+def close(): assert False, "as listed"
+
+def test_finally_twice():
+    try:
+        try:
+            raise RuntimeError("died")
+        finally:
+            close()
+    finally:
+        close()
+
+def test_finally_skips():
+    try:
+        assert False, "the first"
+    finally:
+        pytest.skip("not here")
+
+def test_optional_import():
+    try:
+        import absent
+    except ImportError:
+        pytest.skip("not here")
+
+@pytest.mark.xfail
+def test_xfail_then_teardown(fails_after): assert False
+
 def test_subtests(subtests):
     for message in ("as listed", "another"):
         with subtests.test(case=message):
@@ -59,6 +85,11 @@ class TestCase(unittest.TestCase):
     def test_unittest(self):
         with self.subTest():
             self.fail("in a subtest")
+
+    def test_cleanups(self):
+        self.addCleanup(self.fail, "the third")
+        self.addCleanup(close)
+        close()
 
 def test_then_the_machine(subtests):
     with subtests.test():
@@ -109,6 +140,10 @@ def run(shared_rig, request):
         ("two_teardowns", "in teardown"),
         ("skip_then_teardown", "in teardown"),
         ("finally", "the first"),
+        ("finally_twice", "RuntimeError: died"),
+        ("finally_skips", "the first"),
+        ("xfail_then_teardown", "in teardown"),
+        ("cleanups", "the third"),
         ("subtests", "another"),
         ("unittest", "in a subtest"),
         ("then_the_machine", "the stack's"),
@@ -121,6 +156,7 @@ def test_the_error_that_is_not_excused_is_the_cause(run, name, line):
 
 def test_listed_errors_alone_are_known(run):
     assert run.outcomes["listed_twice"] == run.outcomes["listed_subtest"] == "known"
+    assert run.outcomes["optional_import"] == "skipped"
 
 
 def test_every_subtest_is_in_the_detail(run):
@@ -224,3 +260,42 @@ def test_the_rerun_line_keeps_pytest_s_arguments(rig):
     assert plain.ended(1)["a"].rerun.startswith("pytest mine/test_it.py::test_a --vhil-target=")
     assert plain["a"].rerun.endswith("--strict-sum")
     assert "report-dir" not in plain["a"].rerun
+
+
+def test_a_worker_that_dies_after_its_last_test_fails_the_run(rig):
+    rig.suite("""
+        @pytest.fixture(scope="session")
+        def device():
+            yield
+            os.kill(os.getpid(), signal.SIGKILL)
+        def test_a(device): pass
+    """)
+
+    assert "died outside any test" in rig.run("mine", "-n", "1").ended(1).text
+
+
+def test_a_failure_after_the_session_takes_back_the_pass(rig):
+    rig.suite("def test_a(): pass")
+    rig.suite("def pytest_unconfigure(): raise OSError('late')", "mine/conftest.py")
+
+    plain, managed = rig.pytest("mine").ended(1), rig.run("mine").ended(2)
+
+    assert "vhil: Failed" in (plain.folder / "summary.md").read_text()
+    assert "Traceback" not in managed.text
+
+
+@pytest.mark.parametrize(("error", "code"), [("UsageError", 2), ("MachineFault", 75)])
+def test_stopping_early_makes_no_regression(rig, error, code):
+    rig.suite(
+        f"from vhil import errors\ndef test_a(): raise errors.{error}('x')\ndef test_b(): pass"
+    )
+
+    assert rig.run("mine", "--", "-x").ended(code).outcomes["b"] == "not-run"
+
+
+def test_last_failed_plans_only_what_it_runs(rig):
+    rig.suite("def test_a(): pass\ndef test_b(): assert flag('fixed').exists()")
+    rig.pytest("mine/test_it.py").ended(1)
+    rig.flag("fixed").touch()
+
+    assert rig.pytest("mine/test_it.py", "--lf").ended(0).outcomes == {"b": "passed"}

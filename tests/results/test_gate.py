@@ -242,3 +242,18 @@ def test_an_out_that_is_a_file_is_a_clear_error(tmp_path, gate):
     (tmp_path / "file").touch()
 
     assert "cannot write" in gate("run", "--out", "file").error
+
+
+def test_runs_inside_a_gate_s_folder_are_judged(tmp_path, gate):
+    write_run(tmp_path / "jobs" / "one" / "deep" / "run", [result(outcome="failed")])
+    write_run(tmp_path / "jobs" / "two", [A], target="cuda")
+
+    assert gate("jobs", "--out", "jobs/one").code == 1
+    assert gate("jobs").code == 1
+
+
+def test_an_older_pass_does_not_replace_a_run_that_cannot_be_collected(tmp_path, gate):
+    write_run(tmp_path / "old", [A])
+    write_run(tmp_path / "new", [], problems=problem(2), started="2026-01-10T01:00:00Z")
+
+    assert gate("old", "new").code == 2

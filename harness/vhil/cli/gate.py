@@ -76,9 +76,9 @@ def _retract(out: Path) -> None:
 
 
 def _gate(args: argparse.Namespace) -> int:
-    found = _read(args.dirs, besides=[args.out])
+    found = _read(args.dirs, args.out)
     runs = found.runs
-    baselines = _read(args.baseline, besides=[args.out]).runs
+    baselines = _read(args.baseline, args.out).runs
     baselines = [run for run in baselines if not any(run.folder.samefile(r.folder) for r in runs)]
     targets = [*(run.info.target for run in runs), *args.require]
     folders = gate_folder.target_folders(args.out, targets)
@@ -99,8 +99,8 @@ def _gate(args: argparse.Namespace) -> int:
     return verdict.exit_code
 
 
-def _read(dirs: Sequence[Path], besides: Sequence[Path]) -> Found:
+def _read(dirs: Sequence[Path], out: Path) -> Found:
     """Each run once, though it be named twice or reached by a link."""
-    each = [search(folder, besides) for folder in dirs]
+    each = [search(folder, out) for folder in dirs]
     runs = {run.folder.resolve(): run for found in each for run in found.runs}
     return Found(list(runs.values()), [problem for found in each for problem in found.unread])

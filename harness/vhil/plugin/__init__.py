@@ -1,10 +1,13 @@
 """The pytest layer. Until it is activated it adds its options and nothing else."""
 
+from collections.abc import Callable, Generator
+
 import pytest
 
 AUTO_WORKERS = pytest.StashKey[bool]()
-RECORDED = pytest.StashKey[bool]()
-_ONLY_SHOWING = ("collectonly", "help", "version", "markers", "showfixtures")
+RECORDED = pytest.StashKey[Callable[[], None]]()
+"""Set once plain pytest has opened a run. It is called if pytest fails."""
+ONLY_SHOWING = ("collectonly", "help", "markers", "showfixtures", "show_fixtures_per_test")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -29,8 +32,20 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
             retract(given["vhil_report_dir"])
 
-    if wanted and not any(map(given.get, ("vhil_settings", *_ONLY_SHOWING))):
+    if wanted and not any(map(given.get, ("vhil_settings", "version", *ONLY_SHOWING))):
         early_config.add_cleanup(retract_unless_recorded)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    """pytest can still fail after its session, as it does for an unraisable exception."""
+    status = int(pytest.ExitCode.INTERNAL_ERROR)
+    try:
+        status = yield
+        return status
+    finally:
+        if status and RECORDED in config.stash:
+            config.stash[RECORDED]()
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

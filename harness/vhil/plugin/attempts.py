@@ -159,6 +159,9 @@ class Attempts:
         seen = self._seen = Observed()
         try:
             seen.reports = runtestprotocol(item, log=False, nextitem=nextitem)
+            # Of a unittest's errors, pytest reports one a phase and keeps the rest.
+            for unreported in vars(item).pop("_excinfo", None) or ():
+                seen.add(seen.reports[-1], unreported.value)
             for report in seen.reports:
                 if report.failed and not seen.errors:  # A plugin had the last word on it.
                     seen.add(report, None)

@@ -1,6 +1,7 @@
 """Gives each test an id of its own, and the command that runs it again."""
 
 import os
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -52,14 +53,25 @@ class Ids:
             node._nodeid = nodeid
 
 
+def argument_of(run: Run, nodeid: str) -> str:
+    """For a process that has not collected the test."""
+    name, separator, test = re.sub(r"\[#\d+\]$|#\d+(?=\]$)", "", nodeid).partition("::")
+    if not run.settings.managed and (path := run.config.rootpath / name).is_file():
+        name = path_in_id(path, run.config)
+    return f"{name}{separator}{test}"
+
+
 def rerun_command(run: Run, test: str) -> str:
     """For the folder that the run was started in."""
     settings, target = run.settings, run.target.argument
-    if not settings.managed and (options := list(_options_of_pytest(run.config))):
-        # They may be an installed plugin's, which `vhil run` does not load.
-        name, separator, rest = test.partition("::")
-        if not (run.config.invocation_params.dir / name).exists():
-            test = f"{ROOT / name}{separator}{rest}"
+    options = [] if settings.managed else list(_options_of_pytest(run.config))
+    built_in = test.startswith(f"{SUITES.name}/") and os.path.lexists(
+        ROOT / test.partition("::")[0]
+    )
+    # `vhil run` loads no installed plugin, and none of the settings that a user's test may need.
+    if not settings.managed and (options or not built_in):
+        if built_in and run.config.invocation_params.dir != ROOT:
+            test = f"{ROOT}/{test}"
         tier = [f"--vhil-tier={settings.tier}"] * (settings.tier != "premerge")
         return _joined(
             ["pytest", test, f"--vhil-target={target}", *tier, *redact_arguments(options)]

@@ -7,12 +7,13 @@ from typing import Any
 import pytest
 
 from vhil.bench.bench import log_folder
-from vhil.errors import VhilError
+from vhil.errors import ExitCode, VhilError
 from vhil.plugin.attempts import RESULT_ATTRIBUTE
-from vhil.plugin.ids import rerun_command
+from vhil.plugin.ids import argument_of, rerun_command
 from vhil.plugin.state import WORKER_INPUT, Run
 from vhil.results.folder import append_result
-from vhil.results.records import Cause, Outcome, Result
+from vhil.results.merge import cannot_attach
+from vhil.results.records import Cause, Outcome, Problem, Result
 from vhil.terminal import as_text, defused
 
 
@@ -21,6 +22,9 @@ class Journal:
         self._run = run
         self._show = show
         self._written: set[str] = set()
+        self._codes: set[ExitCode] = set()
+        """What the failures so far call for."""
+        self._unexplained_deaths = 0
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -42,6 +46,23 @@ class Journal:
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[WORKER_INPUT] = self._run.settings.encode()
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        self._unexplained_deaths += error is not None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
+        if self._unexplained_deaths > 0 and not interrupted:
+            message = "a pytest worker died outside any test, as it may in the session's teardown"
+            self._run.post(problems=[Problem(message=message, exit_code=ExitCode.REGRESSION)])
+        most = session.config.getoption("maxfail")
+        stopped = most and session.testsfailed >= most and not self._run.settings.dealt
+        if stopped and self._codes and ExitCode.REGRESSION not in self._codes:
+            # The tests that were not reached are then no regression of their own.
+            message = "pytest stopped early, as -x or --maxfail asks"
+            self._run.post(problems=[Problem(message=message, exit_code=min(self._codes))])
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """A test's last report carries its result, unless its xdist worker died."""
         if encoded := getattr(report, RESULT_ATTRIBUTE, None):
@@ -51,6 +72,11 @@ class Journal:
             return
         else:
             result = self._crashed(report.nodeid)
+            self._unexplained_deaths -= 1
+        if result.outcome is Outcome.INFRA:
+            self._codes.add(ExitCode.MACHINE)
+        elif result.outcome is Outcome.FAILED:
+            self._codes.add(ExitCode.USAGE if cannot_attach(result) else ExitCode.REGRESSION)
         self._written.add(result.nodeid)
         self._show(result)
         try:
@@ -69,5 +95,5 @@ class Journal:
             outcome=Outcome.FAILED,
             cause=Cause(kind="crash", line="the pytest worker that ran this test died"),
             logs=[str(log.relative_to(run.folder)) for log in logs],
-            rerun=rerun_command(run, nodeid),
+            rerun=rerun_command(run, argument_of(run, nodeid)),
         )

@@ -1,12 +1,16 @@
 """Gives one attempt at a test its outcome, from every error that any of its phases raised."""
 
+import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
 from vhil.bench.bench import Trial
 from vhil.bench.causes import cause_of, excerpt, machine_cause, read_logs
+from vhil.errors import VhilError
+from vhil.locations import PACKAGE, SUITES
 from vhil.plugin.witness import Witness
 from vhil.profiles.schema import PATTERN_SECONDS, KnownIssue
 from vhil.results.records import NO_REASON, Cause, Outcome, Result
@@ -15,6 +19,9 @@ _LONGEST_DETAIL = 200_000
 _LONGEST_REASON = 2000
 # What pytest itself says when the user has said nothing.
 _NO_REASONS = {"", "Skipped", "<Skipped instance>", "unconditional skip"}
+_WAIVERS = (pytest.skip.Exception, pytest.xfail.Exception)
+_CHECKS = (AssertionError, pytest.fail.Exception)
+_LIBRARIES = (str(PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
 @dataclass
@@ -32,7 +39,9 @@ class Observed:
 
     def add(self, report: pytest.TestReport, error: BaseException | None) -> None:
         """An error counts though a plugin has called its report passed or skipped."""
-        errors = [] if error is None or hasattr(report, "wasxfail") else list(_each(error))
+        # A teardown may be of a fixture that other tests share, which no `xfail` speaks for.
+        expected = hasattr(report, "wasxfail") and report.when != "teardown"
+        errors = [] if error is None or expected else list(_each(error))
         if report.failed and not errors:
             errors = [AssertionError(report.longreprtext)]
         if errors:
@@ -44,11 +53,24 @@ def _each(error: BaseException) -> Iterator[BaseException]:
     if any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
         for member in error.exceptions:  # type: ignore[attr-defined]
             yield from _each(member)
-    elif not isinstance(error, pytest.skip.Exception):
+        return
+    if not isinstance(error, _WAIVERS):
         yield error
-        # As when a `finally` raises over a check that had failed.
-        if isinstance(error.__context__, AssertionError) and not error.__suppress_context__:
-            yield error.__context__
+    # A `finally` or a `with` may have raised this over an earlier failure. But to skip, or to blame
+    # the set-up, is a usual answer to an error that is no failed check.
+    kinds = _CHECKS if isinstance(error, (*_WAIVERS, VhilError)) else (*_CHECKS, Exception)
+    while (earlier := error.__context__) and not error.__suppress_context__:
+        if isinstance(earlier, kinds) and not isinstance(earlier, _WAIVERS) and _in_a_test(earlier):
+            yield earlier
+        error = earlier
+
+
+def _in_a_test(error: BaseException) -> bool:
+    """Whether it got as far as a test's own code. Libraries handle errors all the time."""
+    if not error.__traceback__:
+        return False
+    file = Path(error.__traceback__.tb_frame.f_code.co_filename)
+    return file.is_relative_to(SUITES) or not any(map(file.is_relative_to, _LIBRARIES))
 
 
 def judge(result: Result, seen: Observed, trial: Trial, known: Sequence[KnownIssue]) -> None:

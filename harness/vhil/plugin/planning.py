@@ -40,6 +40,7 @@ class Planner:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._collection_errors: list[str] = []
+        self._collected = False
         self._skipped_files: dict[str, str] = {}
 
     @pytest.hookimpl(wrapper=True)
@@ -59,8 +60,18 @@ class Planner:
             last_lines = "\n".join(report.longreprtext.splitlines()[-8:])
             self._collection_errors.append(f"cannot collect {report.nodeid}:\n{last_lines}")
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+    def pytest_collection_modifyitems(self) -> None:
+        self._collected = True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Every plugin has now chosen, unless the collection was cut short."""
+        if self._collected:
+            self._plan(session.items)
+            if not self._run.settings.dealt:
+                self.warm_for(session.items)
+
+    def _plan(self, items: list[pytest.Item]) -> None:
         run, problem = self._run, None
         if run.settings.listing:
             tier = self._in_tier(items)
@@ -86,11 +97,6 @@ class Planner:
                 skipped_files=self._skipped_files,
                 problems=[problem] if problem else [],
             )
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if not self._run.settings.dealt:
-            self.warm_for(session.items)
 
     def warm_for(self, items: list[pytest.Item]) -> None:
         """The warm parents import side by side, while the first tests run."""

@@ -21,6 +21,7 @@ class Recording:
         self._on_a_node = run.settings.dealt
         self._interrupted = False
         self._closing = ""
+        self._passed = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -30,7 +31,7 @@ class Recording:
             if not self._on_a_node:
                 held.enter_context(holding_run_folder(run.settings.report_dir, [run.target.name]))
             self._recorder = Recorder(run.target, run.settings)
-            run.config.stash[RECORDED] = True
+            run.config.stash[RECORDED] = self._take_back_a_pass
             if self._recorder.inspect():
                 run.settings, run.on_post = self._recorder.open(), self._recorder.sync
                 return
@@ -67,6 +68,7 @@ class Recording:
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
             elif code and session.exitstatus == pytest.ExitCode.OK:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self._passed &= session.exitstatus == pytest.ExitCode.OK
 
     def pytest_unconfigure(self) -> None:
         if self._closing:
@@ -77,4 +79,13 @@ class Recording:
         if self._on_a_node:
             return ExitCode.OK
         code, self._closing = conclude([self._recorder])
+        self._passed = code == ExitCode.OK
         return code
+
+    def _take_back_a_pass(self) -> None:
+        if self._passed:
+            self._recorder.problem("pytest failed after its session had ended", ExitCode.REGRESSION)
+            folder = self._run.settings.report_dir
+            with contextlib.suppress(VhilError), holding_run_folder(folder, []):
+                self._close()
+                self.pytest_unconfigure()

@@ -11,6 +11,7 @@ import pytest
 
 from vhil.bench import Bench
 from vhil.errors import ExitCode, UsageError, VhilError
+from vhil.plugin import ONLY_SHOWING
 from vhil.profiles.choose import resolve_target
 from vhil.results.records import PlannedTest, Problem, RunInfo
 from vhil.running.folders import run_folder
@@ -30,7 +31,7 @@ class Run:
         watch_environment()
         self.config = config
         self.is_worker = hasattr(config, "workerinput")
-        self.collect_only = bool(config.getoption("collectonly"))
+        self.collect_only = any(config.getoption(name, False) for name in ONLY_SHOWING)
         self.settings = _settings(config)
         settings = self.settings
         self.target = resolve_target(settings.target, settings.profile, settings.granted)

@@ -49,6 +49,8 @@ def _merge_target(name: str, runs: list[TargetRun]) -> Target:
     for position, run in enumerate(runs):
         # Runners' clocks disagree, so a whole run of the same stack counts wherever it stands.
         whole = [o for o in runs if _is_whole(o) and o.info.packages == run.info.packages]
+        if any(problem.exit_code == ExitCode.USAGE for problem in run.info.problems):
+            whole = []  # The tests may have been broken since that one.
         retried = any(_retries(other, run) for other in (*runs[position + 1 :], *whole))
         (target.replaced if retried else target.runs).append(run)
         # A replaced run's results still count: a retry must not erase a failure.

@@ -3,12 +3,12 @@
 import os
 import tarfile
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from vhil.errors import ExitCode, UsageError
-from vhil.results.folder import INFO, RESULTS, VERDICT, TargetRun, is_target, read_target
+from vhil.results.folder import INFO, JUNIT, RESULTS, VERDICT, TargetRun, is_target, read_target
 from vhil.results.ownership import is_ours
 from vhil.results.records import Problem
 
@@ -25,11 +25,11 @@ class Found:
     """With exit code 0 where it is sure that no run was passed over."""
 
 
-def search(top: Path, besides: Collection[Path] = ()) -> Found:
-    """`top` is a run folder, one target's folder, or a folder of run folders."""
+def search(top: Path, out: Path | None = None) -> Found:
+    """`top` is a run folder, one target's, or a folder of them. `out` need not hold a run."""
     found = Found()
     try:
-        found.unread += _search(top, 0, found.runs, {path.resolve() for path in besides})
+        found.unread += _search(top, 0, found.runs, set(), out and out.resolve())
     except OSError as error:
         raise UsageError(
             f"cannot read {error.filename} as a run folder: {error.strerror}. {_ADVICE}"
@@ -46,9 +46,11 @@ def read_runs(top: Path) -> list[TargetRun]:
     return search(top).runs
 
 
-def _search(folder: Path, depth: int, runs: list[TargetRun], seen: set[Path]) -> list[Problem]:
+def _search(
+    folder: Path, depth: int, runs: list[TargetRun], seen: set[Path], out: Path | None
+) -> list[Problem]:
     """Each folder once, however many links lead to it."""
-    if folder.resolve() in seen or (depth and is_ours(folder / VERDICT)):
+    if folder.resolve() in seen:
         return []
     if depth > _DEEPEST:
         return [_refusal(folder, f"it is over {_DEEPEST} folders down. Name it, or its parent")]
@@ -61,13 +63,15 @@ def _search(folder: Path, depth: int, runs: list[TargetRun], seen: set[Path]) ->
     for entry in entries:
         if not entry.is_dir():
             unread += _unread_file(entry)
-        elif not (target and entry.name == "logs"):
+        elif not (entry.name == "logs" and (target or is_ours(folder / JUNIT))):
             linked |= entry.resolve() in seen
-            unread += _search(entry, depth + 1, runs, seen)
+            unread += _search(entry, depth + 1, runs, seen, out)
     if len(runs) > runs_before or linked:
         return unread
-    empty = Problem(message=f"{folder} was not read: it holds no run", exit_code=ExitCode.OK)
-    return [problem for problem in unread if problem.exit_code] or [empty]
+    refusals = [problem for problem in unread if problem.exit_code]
+    if refusals or folder.resolve() == out or is_ours(folder / VERDICT):
+        return refusals
+    return [Problem(message=f"{folder} was not read: it holds no run", exit_code=ExitCode.OK)]
 
 
 def _unread_file(path: Path) -> Iterator[Problem]:

@@ -161,8 +161,9 @@ def _limits(target: Target) -> Iterator[Finding]:
 
 
 def _breach(attempt: Attempt, got: Measurement, limit: float) -> str | None:
-    # The error that a known issue lists is the one that is over the test's own limit.
-    is_the_failure = got.kind == "error" and got.limit is not None and _breaks(got, got.limit)
+    # A comparison measures the very error that it fails on, which the known issue then lists.
+    compared = attempt.cause and attempt.cause.kind == "mismatch" and got.kind == "error"
+    is_the_failure = compared and got.limit is not None and _breaks(got, got.limit)
     if attempt.outcome is Outcome.INFRA or (attempt.outcome is Outcome.KNOWN and is_the_failure):
         return None
     worst = got if got.extreme is None else got.model_copy(update={"value": got.extreme})

@@ -9,7 +9,14 @@ from vhil.locations import ROOT, SUITES
 # vhil shows each result and the closing text itself.
 TERSE = ("-qq", "--no-header", "--no-summary", "--tb=short")
 # Not `-m pytest`, which would put a vLLM or verl checkout in the current folder on the path.
-_RUN_PYTEST = "import sys; del sys.path[0]; import pytest; sys.exit(pytest.main())"
+# What a plugin raises must not end Python with 1, which says that a test failed.
+_RUN_PYTEST = """import sys; del sys.path[0]; import pytest
+try:
+    sys.exit(pytest.main())
+except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
+    print(f"vhil: pytest ended with {error!r:.2000}", file=sys.stderr)
+    sys.exit(pytest.ExitCode.INTERNAL_ERROR)
+"""
 
 
 def pytest_command(settings_file: Path, arguments: Sequence[str]) -> list[str]:
