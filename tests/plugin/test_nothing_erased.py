@@ -299,3 +299,27 @@ def test_last_failed_plans_only_what_it_runs(rig):
     rig.flag("fixed").touch()
 
     assert rig.pytest("mine/test_it.py", "--lf").ended(0).outcomes == {"b": "passed"}
+
+
+def test_an_unwritable_cache_in_a_child_is_no_regression(rig):
+    rig.suite("""
+        @pytest.mark.parametrize("path", ["/home/ci/.triton/x", "/models/x"])
+        def test_a(on_device, path):
+            on_device("fail", f"[Errno 30] Read-only file system: {path!r}")
+    """)
+
+    run = rig.run().ended(1)
+
+    assert run["a[/home/ci/.triton/x]"].cause.kind == "bad-setup"
+    assert run["a[/models/x]"].cause.kind != "bad-setup"
+
+
+def test_a_run_that_no_model_fits_is_no_regression(rig):
+    (rig.root / "config.json").write_text('{"num_attention_heads": 9}')
+    rig.suite("""
+        from pathlib import Path
+        from vhil.bench.fit import require_divisible
+        def test_a(): require_divisible(Path(), {}, tensor_parallel=2)
+    """)
+
+    assert "cannot be divided among 2" in rig.run().ended(2)["a"].cause.line

@@ -28,6 +28,8 @@ _LONGEST_LINE = 1000
 _LONGEST_ASSERTION = 20_000
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception)\b")
 _CANNOT_ATTACH = re.compile(rf"\b{CannotAttach.__name__}: (.+)")
+# Libraries keep caches and settings in hidden folders of their own, such as ~/.triton.
+_UNWRITABLE_CACHE = re.compile(r"\[Errno (?:13|30)\] [\w -]+: '[^']*/(?:\.\w|\w*cache)[^']*'")
 # Errors of a device or the host, which native code often answers by aborting or by waiting.
 _BEHIND_A_CRASH = {
     *("device-memory-fault", "operator-failure", "device-oom", "host-oom"),
@@ -70,6 +72,9 @@ def cause_of(error: BaseException, triage: Triage) -> Cause:
     if refusal := _CANNOT_ATTACH.search(logged):
         # Raised in one of the stack's own processes, it comes back only through the log.
         return Cause(kind="cannot-attach", line=refusal[1], blame="setup")
+    if refusal := _UNWRITABLE_CACHE.search(f"{logged}\n{line}"):
+        advice = "Make that folder writable, or point HOME or XDG_CACHE_HOME at one that is."
+        return Cause(kind="bad-setup", line=refusal[0], blame="setup", advice=advice)
     if _log_explains(error, triage):
         return Cause(
             kind=triage.kind,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import pytest
+from _pytest.outcomes import Skipped
 
 from vhil.bench.bench import Bench
 from vhil.bench.models import read_config
@@ -30,6 +31,10 @@ _MOST_CACHE_BYTES = 1 << 40
 _CAPABILITY_FOR = {"enable_sleep_mode": "sleep", "enable_expert_parallel": "expert_parallel"}
 _LOG_TAIL_BYTES = 1 << 18
 _UNSUPPORTED = re.compile(r"not supported|unsupported|unknown|invalid", re.IGNORECASE)
+
+
+class UnfitModel(Skipped):
+    """A skip that the choice of model caused. If nothing else ran, the set-up is at fault."""
 
 
 def require_fit(bench: Bench, spec: EngineSpec) -> None:
@@ -115,7 +120,7 @@ def require_divisible(
     def require(divides: bool, what: str, among: int = tensor_parallel) -> None:
         __tracebackhide__ = True
         if not divides:
-            pytest.skip(f"the model's {what} cannot be divided among {among} ranks")
+            raise UnfitModel(f"the model's {what} cannot be divided among {among} ranks")
 
     if heads := _number(config, "num_attention_heads", "n_head"):
         require(heads % tensor_parallel == 0, f"{heads} attention heads")

@@ -9,6 +9,7 @@ import pytest
 
 from vhil.bench.bench import Trial
 from vhil.bench.causes import cause_of, excerpt, machine_cause, read_logs
+from vhil.bench.fit import UnfitModel
 from vhil.errors import VhilError
 from vhil.locations import PACKAGE, SUITES
 from vhil.plugin.witness import Witness
@@ -32,6 +33,7 @@ class Observed:
     texts: list[str] = field(default_factory=list)
     reports: list[pytest.TestReport] = field(default_factory=list)
     witness: Witness = field(default_factory=Witness)
+    unfit_model: bool = False
     culprit: BaseException | None = None
     """The error that gave the cause."""
     asynchronous: bool = False
@@ -44,6 +46,7 @@ class Observed:
         errors = [] if error is None or expected else list(_each(error))
         if report.failed and not errors:
             errors = [AssertionError(report.longreprtext)]
+        self.unfit_model |= isinstance(error, UnfitModel)
         if errors:
             self.errors += errors
             self.texts.append(excerpt(report.longreprtext, _LONGEST_DETAIL))
@@ -82,6 +85,8 @@ def judge(result: Result, seen: Observed, trial: Trial, known: Sequence[KnownIss
         result.cause.detail = excerpt("\n\n".join(seen.texts), _LONGEST_DETAIL)
     elif skip := next((report for report in seen.reports if report.skipped), None):
         result.outcome, result.cause = Outcome.SKIPPED, _cause_of_skip(skip)
+        if seen.unfit_model:
+            result.cause.blame = "setup"
     if result.outcome is Outcome.PASSED and not seen.witness.body_ran:
         line = "its body never ran: an option, a plugin or a conftest.py passed over it"
         result.outcome, result.cause = Outcome.NOT_RUN, Cause(kind="not-run", line=line)

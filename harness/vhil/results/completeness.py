@@ -14,9 +14,6 @@ def gaps(target: Target, gate: bool) -> Iterator[str]:
     if gate:
         yield from _lost_shards(target)
     yield from _mixed_stacks(target)
-    # A stopped run has given its own reason, and what it did not reach is no regression.
-    if not any(map(_stopped, target.runs)):
-        yield from _nothing_ran(target, gate)
 
 
 def unsatisfied_suites(target: Target) -> dict[str, str]:
@@ -129,7 +126,10 @@ def _mixed_stacks(target: Target) -> Iterator[str]:
         yield f"its {who} tested different stacks: {'; '.join(differences)}"
 
 
-def _nothing_ran(target: Target, gate: bool) -> Iterator[str]:
+def nothing_ran(target: Target, gate: bool) -> Iterator[str]:
+    # A stopped run has given its own reason, and what it did not reach is no regression.
+    if any(map(_stopped, target.runs)):
+        return
     infos = [run.info for run in target.runs if not run.info.nothing_affected]
     if not gate:
         # Another shard may hold the tests that run; only the gate sees them all.

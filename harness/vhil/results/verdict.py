@@ -80,6 +80,10 @@ def judge(
         findings += _outcomes(target, allow_flaky)
         findings += _limits(target)
         findings += [Finding(target.name, gap) for gap in completeness.gaps(target, gate)]
+        code = ExitCode.USAGE if _no_model_fits(target) else ExitCode.REGRESSION
+        findings += [
+            Finding(target.name, gap, code) for gap in completeness.nothing_ran(target, gate)
+        ]
         if gate or all(run.info.shard.count == 1 for run in target.runs):
             findings += _partial(target, required=target.name in require)
         findings += [Finding(target.name, note, ExitCode.OK) for note in _notes(target)]
@@ -98,6 +102,11 @@ def judge(
     if not targets:
         findings.append(Finding("vhil", "no target ran"))
     return Verdict(targets, list(dict.fromkeys(findings)), allow_flaky)
+
+
+def _no_model_fits(target: Target) -> bool:
+    skipped = all(result.outcome is Outcome.SKIPPED for result in target.results)
+    return skipped and any(each.cause and each.cause.blame == "setup" for each in target.results)
 
 
 def _stands_in(target: Target) -> bool:
