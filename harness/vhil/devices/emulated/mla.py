@@ -23,12 +23,11 @@ def for_strided_heads(rotate: Callable[..., None]) -> Callable[..., None]:
     """MLA rotates only the end of each head, and the CPU's kernel takes a packed row a token."""
 
     def rotary_embedding(positions: Any, query: Any, key: Any, *args: Any, **kwargs: Any) -> None:
-        packed = [
-            None if heads is None else heads.flatten(1).contiguous() for heads in (query, key)
-        ]
+        # A copy even where a single token is packed already, since it is copied back below.
+        packed = [None if h is None else h.flatten(1).contiguous().clone() for h in (query, key)]
         rotate(positions, *packed, *args, **kwargs)
         for heads, rotated in zip((query, key), packed, strict=True):
-            if rotated is not None and heads is not rotated:
+            if rotated is not None:
                 heads.copy_(rotated.view(heads.shape))
 
     return rotary_embedding
