@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, event, given, seed, settings
+from hypothesis import HealthCheck, Phase, event, given, seed, settings
 from hypothesis import strategies as st
 
 from rig.runs import Rig
@@ -24,7 +24,7 @@ device = "standin"
 dtype = "float32"
 requires = {suites = ["needed"]}
 measurement_limits = {error = 5}
-known = [{test = "*", link = "x", package = "vhil", versions = ">=0", cause = "^as listed"}]
+known = [{test = "*", link = "x", package = "torch", versions = ">=0", cause = "^as listed"}]
 """
 MODULE = """
 import pytest
@@ -204,6 +204,7 @@ class Model:
 @settings(
     max_examples=int(os.environ.get("VHIL_TEST_CASES", "25")),
     database=None,
+    phases=[Phase.generate],  # Shrinking takes minutes, and the cases are small.
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
