@@ -74,5 +74,5 @@ def pytest_runtest_makereport(item):
 
 def pytest_sessionfinish(session):
     if session.config.option.narrow == "object":
-        note("", "session")
+        note("", "objection")
         session.exitstatus = 1

@@ -181,7 +181,10 @@ class Model:
         )
 
     def unjudged(self):
-        return any(all("infra" in each for each in tried) for tried in self.attempts.values())
+        # pytest's status is the same for a plugin's objection and for a fault of the machine.
+        return self.ever("", "objection") or any(
+            all("infra" in each for each in tried) for tried in self.attempts.values()
+        )
 
     def covers(self, tests):
         def counts(attempt):
