@@ -190,7 +190,7 @@ def _partial(target: Target, required: bool) -> Iterator[Finding]:
         message = f"not the whole tier: the profile requires all of {', '.join(lacking)}"
         yield Finding(target.name, message, code)
     for suite, what in lacking.items():
-        if any(suite in run.info.suite_tests for run in target.runs):
+        if required and any(suite in run.info.suite_tests for run in target.runs):
             yield Finding(target.name, f"suite {suite} has {what}", code)
 
 
