@@ -5,6 +5,7 @@ VHIL_TEST_CASES=1000 pytest tests/properties  # The long form.
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, event, given, seed, settings
+from hypothesis import HealthCheck, Phase, event, example, given, seed, settings
 from hypothesis import strategies as st
 
 from rig.runs import Rig
@@ -60,44 +61,78 @@ BESIDE = ["notes.txt", "logs/mine.log", "other/summary.md"]
 IN_THE_WAY = ["summary.md", "index.html", "verdict.json", "t/junit.xml", "t/logs/mine.log"]
 
 
-def mostly(usual, *others, odds=4):
-    return st.sampled_from([usual] * odds * len(others) + list(others))
+# What one test does in set-up, in its body and in teardown. "x1" means on the first attempt only.
+EXCUSED = [
+    *("pass/known/pass", "known//pass", "pass/known/known", "pass/subtest known/pass"),
+    *("skip//pass", "pass/skip/pass", "infra x1//pass", "pass/infra x1/pass"),
+]
+HIDDEN = [
+    *("pass/known/fail", "pass/subtest known,fail/pass", "pass/subtest fail,known/pass"),
+    *("pass/skip/fail", "pass/subtest fail x1,infra x1/pass", "pass/limit x1,fail x1/pass"),
+    *("pass/limit,known/pass", "pass/fail x1,skip/pass", "pass/fail x1,known/pass"),
+]
+SETUP = ["fail", "fail x1", "known", "skip", "mute", "infra x1"]
+CALL = ["fail", "fail x1", "known", "skip", "xfail", "crash", "limit", "limit x1"]
+CALL += ["infra x1", "infra x2", "subtest fail x1", "subtest known"]
+TEARDOWN = ["fail", "fail x1", "known"]
 
 
-def suites(prefix, least):
-    test = st.fixed_dictionaries(
-        {
-            "setup": mostly("pass", "fail", "fail x1", "known", "skip", "mute", "infra x1", odds=8),
-            "call": st.lists(
-                mostly(
-                    *("pass", "fail", "fail x1", "known", "skip", "xfail", "crash", "limit"),
-                    *("limit x1", "infra x1", "infra x2", "subtest fail x1", "subtest known"),
-                    odds=2,
-                ),
-                max_size=2,
-            ),
-            "teardown": mostly("pass", "fail", "fail x1", "known", odds=8),
-        }
-    )
-    return st.lists(test, min_size=least, max_size=3).map(
-        lambda tests: [{"name": f"{prefix}{n}", **test} for n, test in enumerate(tests)]
-    )
+def make_case(number):
+    """Few things go wrong in one case, since a plain failure would cover for a hidden one.
 
+    Drawn from one number, as Hypothesis's own variations of a structure lie too close together.
+    """
+    draw = random.Random(number)
 
-CASES = st.fixed_dictionaries(
-    {
-        "needed": suites("n", 1),
-        "spare": suites("s", 0),
-        "session_fails": mostly(False, True, odds=12),
-        "options": st.lists(st.sampled_from(HARMLESS), max_size=1),
-        "narrowing": mostly("", *NARROWING, odds=2),
-        "allow_flaky": st.booleans(),
-        "shards": mostly([""], ["1/2", "2/2"], ["2/2"], odds=3),
-        "tries": mostly(1, 2),
-        "reused": mostly(False, True),
-        "foreign": st.lists(st.sampled_from(BESIDE * 5 + IN_THE_WAY), max_size=2),
+    def rarely(usual, others, chance):
+        return draw.choice(others) if draw.random() < chance else usual
+
+    def made(name, script):
+        setup, call, teardown = script.split("/")
+        call = call.split(",") if call else []
+        return {"name": name, "setup": setup, "call": call, "teardown": teardown}
+
+    def tests(prefix, least):
+        names = [f"{prefix}{n}" for n in range(draw.randint(least, 3))]
+        return [made(name, rarely("pass//pass", EXCUSED, 0.15)) for name in names]
+
+    needed, spare = tests("n", 1), tests("s", 0)
+    call = ",".join(draw.sample(CALL, draw.randint(0, 2)))
+    anything = f"{rarely('pass', SETUP, 0.25)}/{call}/{rarely('pass', TEARDOWN, 0.25)}"
+    trouble = draw.choices(["hidden", "anything", "narrowing", "session", ""], [6, 5, 6, 1, 2])[0]
+    if trouble in ("hidden", "anything"):
+        test = draw.choice(needed + spare)
+        test.update(made(test["name"], draw.choice(HIDDEN) if trouble == "hidden" else anything))
+    return {
+        "needed": needed,
+        "spare": spare,
+        "session_fails": trouble == "session",
+        "options": rarely([], [[option] for option in HARMLESS], 0.5),
+        "narrowing": rarely("", NARROWING, 1 if trouble == "narrowing" else 0.1),
+        "allow_flaky": draw.random() < 0.5,
+        "shards": rarely([""], [["1/2", "2/2"], ["1/2", "2/2"], ["2/2"]], 0.15),
+        "tries": rarely(1, [2], 0.2),
+        "reused": rarely(False, [True], 0.1),
+        "foreign": rarely([], [[name] for name in BESIDE * 3 + IN_THE_WAY], 0.25),
     }
-)
+
+
+CASES = st.integers(0, 2**32).map(make_case)
+# Too many things must meet for chance to find it soon.
+LIMIT_BROKEN_BEFORE_A_RERUN = {
+    "needed": [
+        {"name": "n0", "setup": "pass", "call": ["limit x1", "fail x1"], "teardown": "pass"}
+    ],
+    "spare": [],
+    "session_fails": False,
+    "options": ["--reruns 1"],
+    "narrowing": "",
+    "allow_flaky": True,
+    "shards": [""],
+    "tries": 1,
+    "reused": False,
+    "foreign": [],
+}
 
 
 class Installed:
@@ -212,6 +247,7 @@ class Model:
     suppress_health_check=list(HealthCheck),
 )
 @given(case=CASES)
+@example(case=LIMIT_BROKEN_BEFORE_A_RERUN)
 def test_green_only_when_it_should_be(installed, case):
     installed.start_case()
     folder, flaky = installed.folder, ["--allow-flaky"] * case["allow_flaky"]
