@@ -242,7 +242,7 @@ class Model:
 @settings(
     max_examples=int(os.environ.get("VHIL_TEST_CASES", "25")),
     database=None,
-    phases=[Phase.generate],  # Shrinking takes minutes, and the cases are small.
+    phases=[Phase.explicit, Phase.generate],  # A case is small, and shrinking takes minutes.
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
