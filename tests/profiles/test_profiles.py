@@ -108,7 +108,8 @@ def test_a_profile_saved_on_windows_loads(load, encoding):
 def test_a_known_issue_applies_by_test_and_version(load, nodeid, version, applies):
     issue = load(f'extends = "cpu"\n{KNOWN}').profile.known[0]
 
-    assert issue.applies(nodeid, {"vllm_ascend": Package(version=version)}) is applies
+    packages = {"vllm_ascend": Package(version=version)}
+    assert (issue.lists(nodeid) and issue.affects(packages)) is applies
 
 
 def test_a_profiles_search_path_goes_before_the_inherited_one(load, monkeypatch):

@@ -14,6 +14,7 @@ from vhil.errors import VhilError
 from vhil.locations import PACKAGE, SUITES
 from vhil.plugin.witness import Witness
 from vhil.profiles.schema import PATTERN_SECONDS, KnownIssue
+from vhil.results.merge import is_regression
 from vhil.results.records import NO_REASON, Cause, Outcome, Result
 
 _LONGEST_DETAIL = 200_000
@@ -78,7 +79,7 @@ def _in_a_test(error: BaseException) -> bool:
 
 def judge(result: Result, seen: Observed, trial: Trial, known: Sequence[KnownIssue]) -> None:
     excused_by = _judge_errors(result, seen, trial, known)
-    if trial.leaks and not _is_graver_than_a_leak(result):
+    if trial.leaks and not (is_regression(result) or result.outcome is Outcome.INFRA):
         result.outcome = Outcome.FAILED
         result.cause = Cause(kind="leak", line=trial.leaks[0], blame="stack")
     if result.cause:
@@ -109,7 +110,7 @@ def _judge_errors(
         elif cause.blame == "machine":
             gravity, outcome = 1, Outcome.INFRA
         else:
-            gravity, outcome = 2 if _is_set_up(cause) else 3, Outcome.FAILED
+            gravity, outcome = 2 if cause.is_set_up else 3, Outcome.FAILED
         if gravity > gravest:
             gravest, excused_by = gravity, issue
             result.outcome, result.cause = outcome, cause
@@ -117,15 +118,6 @@ def _judge_errors(
         if gravity == 3:
             break
     return excused_by
-
-
-def _is_set_up(cause: Cause) -> bool:
-    return cause.kind in ("cannot-attach", "bad-setup")
-
-
-def _is_graver_than_a_leak(result: Result) -> bool:
-    failed = result.outcome is Outcome.FAILED and result.cause and not _is_set_up(result.cause)
-    return bool(failed) or result.outcome is Outcome.INFRA
 
 
 def _explaining(cause: Cause, known: Sequence[KnownIssue]) -> KnownIssue | None:

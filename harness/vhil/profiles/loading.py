@@ -64,8 +64,6 @@ def _merged_table(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         if more := error.error_count() - len(lines):
             lines.append(f"{path}: and {more:,} more")
         raise UsageError("\n".join(lines)) from None
-    except (RecursionError, OverflowError):  # From `re.compile`.
-        raise UsageError(f"{path}: a known issue's pattern is too deep or too large.") from None
     if sum(len(f"{n}={v}".encode()) for n, v in environment.items()) > MOST_ENVIRONMENT_BYTES:
         limit = f"{MOST_ENVIRONMENT_BYTES:,} bytes"
         raise UsageError(f"{path}: environment is larger than the limit of {limit}.")

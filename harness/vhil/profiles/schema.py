@@ -122,9 +122,6 @@ class KnownIssue(Section):
     read_from_source: bool = False
     """Nobody has seen this failure on a device yet: it follows from upstream's source."""
 
-    def applies(self, nodeid: str, packages: Mapping[str, Package]) -> bool:
-        return self.lists(nodeid) and self.affects(packages)
-
     def lists(self, nodeid: str) -> bool:
         # No regular expression: Python caches only so many, and stars could make one backtrack.
         first, *others = self.test.split("*")

@@ -39,8 +39,7 @@ def merge(runs: Iterable[TargetRun]) -> list[Target]:
 
 def cannot_attach(attempt: Attempt) -> bool:
     """Whether it failed for want of a hook or of a sound set-up, and so never judged the stack."""
-    kind = attempt.cause.kind if attempt.cause else None
-    return attempt.outcome is Outcome.FAILED and kind in ("cannot-attach", "bad-setup")
+    return attempt.outcome is Outcome.FAILED and bool(attempt.cause and attempt.cause.is_set_up)
 
 
 def _merge_target(name: str, runs: list[TargetRun]) -> Target:

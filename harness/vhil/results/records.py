@@ -34,6 +34,11 @@ class Cause(BaseModel):
     detail: str = ""
     """The whole failure text, tracebacks included."""
 
+    @property
+    def is_set_up(self) -> bool:
+        """A hook or a sound set-up was lacking, which is no verdict on the stack."""
+        return self.kind in ("cannot-attach", "bad-setup")
+
 
 class Measurement(BaseModel):
     value: float | None
