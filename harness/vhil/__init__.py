@@ -7,13 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vhil.checks.generation import prompts
     from vhil.checks.logprobs import Mismatch, assert_differs, assert_matches
     from vhil.checks.tensors import assert_same_tensors
-    from vhil.devices.protocol import Check, Device, DeviceEvent, DevicePlugin, HealthWatch
-    from vhil.devices.worker import DeviceWorker
-    from vhil.errors import MachineFault
-    from vhil.stack.context import current as child_context
+    from vhil.child.context import current as child_context
+    from vhil.core.device_plugin import Check, Device, DeviceEvent, DevicePlugin, HealthWatch
+    from vhil.core.device_worker import DeviceWorker
+    from vhil.core.errors import MachineFault
+    from vhil.core.generation import prompts
 
 __all__ = [
     "Check",
@@ -32,13 +32,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "checks.generation": ("prompts",),
+    "core.generation": ("prompts",),
     "checks.logprobs": ("Mismatch", "assert_differs", "assert_matches"),
     "checks.tensors": ("assert_same_tensors",),
-    "devices.protocol": ("Check", "Device", "DeviceEvent", "DevicePlugin", "HealthWatch"),
-    "devices.worker": ("DeviceWorker",),
-    "errors": ("MachineFault",),
-    "stack.context": ("child_context",),
+    "core.device_plugin": ("Check", "Device", "DeviceEvent", "DevicePlugin", "HealthWatch"),
+    "core.device_worker": ("DeviceWorker",),
+    "core.errors": ("MachineFault",),
+    "child.context": ("child_context",),
 }
 
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from vhil.diagnose.contract import Kind, Report, check, describe_drift, locate
+from vhil.contract import Kind, Report, check, describe_drift, locate
 
 pytestmark = pytest.mark.premerge
 each_kind = pytest.mark.parametrize("kind", list(Kind), ids=[kind.value for kind in Kind])

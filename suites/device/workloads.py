@@ -10,9 +10,9 @@ import torch
 import torch.multiprocessing  # Teaches connections to send a tensor as a handle.
 
 from vhil import child_context
-from vhil.stack.attach import member
-from vhil.stack.digests import digest
-from vhil.stack.replays import count_replays
+from vhil.child.digests import digest
+from vhil.child.replays import count_replays
+from vhil.core.attach import member
 
 
 def _attention(query: Any, key: Any, value: Any) -> Any:

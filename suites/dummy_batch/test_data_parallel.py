@@ -4,7 +4,7 @@ import pytest
 
 from vhil import assert_matches, prompts
 from vhil.checks.evidence import assert_ran_as
-from vhil.stack.engine_spec import MAX_LENGTH
+from vhil.core.engine_spec import MAX_LENGTH
 
 needs, nightly = pytest.mark.needs, pytest.mark.nightly
 TWO, MOST = pytest.mark.devices(2), pytest.mark.devices(4, up_to=8)

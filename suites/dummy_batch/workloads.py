@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from vhil.stack.attach import hook
-from vhil.stack.observer import around
+from vhil.child.observer import around
+from vhil.core.attach import hook
 
 
 def interleave_dummy_batches(worker: Any) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from vhil import assert_matches, prompts
 from vhil.checks.evidence import assert_ran_as
-from vhil.stack.engine_spec import CAPTURE_SIZES
+from vhil.core.engine_spec import CAPTURE_SIZES
 
 needs, two, nightly = pytest.mark.needs, pytest.mark.devices(2), pytest.mark.nightly
 # On a capture size, between two, on one again with other prompts, and beyond them all.

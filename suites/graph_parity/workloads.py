@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from vhil.stack.attach import hook, member, missing
-from vhil.stack.observer import model_of
-from vhil.stack.routers import moe_entries
+from vhil.child.observer import model_of
+from vhil.child.routers import moe_entries
+from vhil.core.attach import hook, member, missing
 
 # What torch.compile relies on: the declared mutations and aliases, and the fake kernel's shapes.
 _CHECKS = ("test_schema", "test_faketensor")

@@ -7,7 +7,7 @@ import pytest
 from vhil import Mismatch
 from vhil.checks.record import Record
 from vhil.checks.routing import assert_routed
-from vhil.devices.worker import Routing
+from vhil.core.device_worker import Routing
 
 pytestmark = pytest.mark.premerge
 

@@ -3,7 +3,7 @@
 import pytest
 
 from vhil import Mismatch, assert_matches, prompts
-from vhil.devices.worker import Routing
+from vhil.core.device_worker import Routing
 
 FAMILIES = [
     "moe",

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vhil import child_context
 from vhil.checks.routing import Routed
-from vhil.devices.worker import Routing, Unsupported
+from vhil.core.device_worker import Routing, Unsupported
 
 # 8,192 is vLLM's usual start-up profile, where a gate first meets a large input.
 _TOKEN_COUNTS = (1, 1024, 1025, 8192)

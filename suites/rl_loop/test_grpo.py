@@ -4,10 +4,10 @@ from itertools import groupby
 
 import pytest
 
-from vhil.bench.fit import require_context, require_divisible
-from vhil.stack.training.records import Plan
-from vhil.stack.training.settings import context_length
-from vhil.stack.training.verdict import assert_trained, gap_limit
+from vhil.child.training.records import Plan
+from vhil.child.training.settings import context_length
+from vhil.child.training.verdict import assert_trained, gap_limit
+from vhil.supervisor.fit import require_context, require_divisible
 
 pytestmark = [pytest.mark.nightly, pytest.mark.needs("verl")]
 

@@ -1,6 +1,6 @@
-from vhil.stack import context
-from vhil.stack.training import launch
-from vhil.stack.training.records import Plan, Run
+from vhil.child import context
+from vhil.child.training import launch
+from vhil.child.training.records import Plan, Run
 
 
 def train(plan: Plan) -> Run:

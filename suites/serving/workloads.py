@@ -6,7 +6,7 @@ from typing import Any
 
 import openai
 
-from vhil.checks.generation import Generation, as_arrays
+from vhil.core.generation import Generation, as_arrays
 
 _TOP_LOGPROBS = 10
 _WEATHER_TOOL = {

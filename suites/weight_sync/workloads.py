@@ -12,11 +12,11 @@ from unittest import mock
 import torch
 
 from vhil import child_context
-from vhil.stack.attach import hook, member
-from vhil.stack.digests import digest
-from vhil.stack.observer import around, model_of
-from vhil.stack.trainer import make_adapter
-from vhil.stack.transport import watching_sender
+from vhil.child.digests import digest
+from vhil.child.observer import around, model_of
+from vhil.child.trainer import make_adapter
+from vhil.child.transport import watching_sender
+from vhil.core.attach import hook, member
 
 _ROLLOUT = "verl.workers.rollout.vllm_rollout"
 _TRANSFER = f"{_ROLLOUT}.bucketed_weight_transfer"

@@ -8,9 +8,9 @@ import pytest
 
 from rig.checkouts import Checkout
 from rig.runs import VHIL, until
+from vhil.bisect.journal import Trial, open_journal
 from vhil.cli.main import main
-from vhil.diagnose.bisect.journal import Trial, open_journal
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
 
 SUITE = """
 import time

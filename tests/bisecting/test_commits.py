@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from rig.checkouts import Checkout
-from vhil.diagnose.bisect.commits import Commits
-from vhil.diagnose.bisect.history import Unusable
+from vhil.bisect.commits import Commits
+from vhil.bisect.history import Unusable
 
 
 @pytest.fixture

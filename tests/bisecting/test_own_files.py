@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from rig.checkouts import Checkout
-from vhil.diagnose.bisect import building
-from vhil.diagnose.bisect.commits import Commits
-from vhil.diagnose.bisect.history import Unusable
-from vhil.diagnose.bisect.journal import open_journal
-from vhil.errors import UsageError
+from vhil.bisect import building
+from vhil.bisect.commits import Commits
+from vhil.bisect.history import Unusable
+from vhil.bisect.journal import open_journal
+from vhil.core.errors import UsageError
 
 
 @pytest.fixture

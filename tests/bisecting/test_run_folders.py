@@ -10,17 +10,17 @@ from markdown_it import MarkdownIt
 from results.building import HOSTILE, problem, result, write_hostile_run, write_run
 from rig.checkouts import Checkout
 from vhil import releases
+from vhil.bisect.attempts import Attempts, read_verdict
+from vhil.bisect.history import Span
+from vhil.bisect.journal import Journal, Trial
+from vhil.bisect.releases import Releases
+from vhil.bisect.report import markdown
+from vhil.bisect.search import Conclusion
 from vhil.cli import bisect
 from vhil.cli.main import main
-from vhil.diagnose.bisect.attempts import Attempts, read_verdict
-from vhil.diagnose.bisect.history import Span
-from vhil.diagnose.bisect.journal import Journal, Trial
-from vhil.diagnose.bisect.releases import Releases
-from vhil.diagnose.bisect.report import markdown
-from vhil.diagnose.bisect.search import Conclusion
+from vhil.core.records import Cause, Package, Result
 from vhil.profiles.choose import resolve_target
 from vhil.results.folder import read_target
-from vhil.results.records import Cause, Package, Result
 
 TEST = "suites/device/test_kernels.py::test_it[a b]"
 

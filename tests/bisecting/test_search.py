@@ -8,12 +8,12 @@ import pytest
 
 from rig.checkouts import Checkout
 from vhil import releases
-from vhil.diagnose.bisect.commits import Commits
-from vhil.diagnose.bisect.journal import Journal, Trial
-from vhil.diagnose.bisect.releases import Releases
-from vhil.diagnose.bisect.search import Search, same_cause
-from vhil.errors import MachineFault, UsageError
-from vhil.results.records import Cause
+from vhil.bisect.commits import Commits
+from vhil.bisect.journal import Journal, Trial
+from vhil.bisect.releases import Releases
+from vhil.bisect.search import Search, same_cause
+from vhil.core.errors import MachineFault, UsageError
+from vhil.core.records import Cause
 
 VERDICTS = {
     "g": {"passed": True},

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from vhil.core.device_worker import Routing
 from vhil.devices.cpu.worker import CpuWorker
-from vhil.devices.worker import Routing
 from vhil.process.serve import resolve
 
 torch = pytest.importorskip("torch")

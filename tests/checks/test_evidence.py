@@ -4,7 +4,7 @@ import pytest
 from vhil import Mismatch, assert_same_tensors
 from vhil.checks.evidence import assert_ran_as
 from vhil.checks.record import Record
-from vhil.stack.engine_spec import Activity, Startup
+from vhil.core.engine_spec import Activity, Startup
 
 
 def ran_as(mode, traced=1, graph_mode="NONE", breakable=False, **did):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from vhil import Mismatch, assert_differs, assert_matches
-from vhil.checks.generation import Expectation, Generation, as_arrays, prompts
 from vhil.checks.record import Record
+from vhil.core.generation import Expectation, Generation, as_arrays, prompts
 
 NOISE = 0.01
 LIMIT = 12 * NOISE

@@ -7,7 +7,7 @@ import pytest
 from vhil import Mismatch
 from vhil.checks.record import Record
 from vhil.checks.routing import Routed, assert_routed
-from vhil.devices.worker import Routing
+from vhil.core.device_worker import Routing
 
 PLAIN = Routing(8, 2)
 GROUPED = Routing(32, 4, "sigmoid", groups=4, top_groups=2, scale=2.5)

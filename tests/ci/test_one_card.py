@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from vhil.core.locations import ROOT
 from vhil.faults import FAULTS
-from vhil.locations import ROOT
 from vhil.profiles.choose import resolve_target
 
 CORE = {"weight_sync", "graph_parity", "dummy_batch", "moe_gating"}

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vhil.locations import lease_dir
-from vhil.toml import read_toml
+from vhil.core.locations import lease_dir
+from vhil.core.toml import read_toml
 
 ROOT = Path(__file__).parents[2]
 CI = ROOT / "ci"

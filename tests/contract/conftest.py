@@ -4,7 +4,7 @@ from textwrap import dedent
 
 import pytest
 
-from vhil.diagnose.contract import check, locate
+from vhil.contract import check, locate
 
 PROVIDER = {
     "__init__.py": """

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from vhil.cli.main import main
-from vhil.diagnose.contract import ty
+from vhil.contract import ty
 
 DRIFTED = "from vllm.engine import current\ncurrent().drain()\n"
 

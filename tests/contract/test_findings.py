@@ -1,6 +1,6 @@
 import re
 
-from vhil.diagnose.contract import Finding, Kind, describe_drift
+from vhil.contract import Finding, Kind, describe_drift
 
 
 def failure(*arguments):

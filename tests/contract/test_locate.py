@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from vhil.diagnose.contract import locate
-from vhil.errors import UsageError
+from vhil.contract import locate
+from vhil.core.errors import UsageError
 
 
 @pytest.fixture

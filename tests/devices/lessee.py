@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from vhil.core.device_plugin import Device
 from vhil.devices.leases import LeaseDesk
-from vhil.devices.protocol import Device
 from vhil.process.linux import die_with_parent
 
 DEVICES = [Device(f"dev{index}", index, "card") for index in range(8)]

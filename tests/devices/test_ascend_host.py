@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from devices.standins import Npu, board, by_name, info_table
+from vhil.core.errors import MachineFault
 from vhil.devices.ascend.host import AscendPlugin
-from vhil.errors import MachineFault
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 

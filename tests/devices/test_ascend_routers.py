@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from vhil.core.device_worker import Routing, Unsupported
+from vhil.core.errors import CannotAttach
 from vhil.devices.ascend.routers import engine_router, vendor_routers
-from vhil.devices.worker import Routing, Unsupported
-from vhil.errors import CannotAttach
 
 A2, P310 = "Ascend910B3", "Ascend310P3"
 GENERAL, SOFTMAX = "npu_moe_gating_top_k", "npu_moe_gating_top_k_softmax"

@@ -8,10 +8,10 @@ from unittest import mock
 
 import pytest
 
+from vhil.child import context
+from vhil.core.device_plugin import Device
+from vhil.core.errors import MachineFault
 from vhil.devices.ascend.ids import IDS_ARE_PHYSICAL, VISIBLE
-from vhil.devices.protocol import Device
-from vhil.errors import MachineFault
-from vhil.stack import context
 
 CHIPS = 4
 

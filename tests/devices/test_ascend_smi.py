@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devices.standins import HEADERS, Npu, info_table
+from vhil.core.errors import MachineFault
 from vhil.devices.ascend import ids, installation, smi
-from vhil.errors import MachineFault
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 endings = st.sampled_from(["\n", "\r\n", "   \n", "\t\r\n", "\n\n"])

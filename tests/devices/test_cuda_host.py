@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devices.standins import Card, by_name
+from vhil.core.errors import MachineFault, UsageError
 from vhil.devices.cuda.host import CudaPlugin
 from vhil.devices.cuda.messages import Report, parse_kernel_log
-from vhil.diagnose.triage import triage_files
-from vhil.errors import MachineFault, UsageError
 from vhil.profiles.loading import find_profile, load_profile
+from vhil.triage import triage_files
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 LOST = pynvml.NVML_ERROR_GPU_IS_LOST

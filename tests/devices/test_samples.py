@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from devices.standins import Card, by_name
+from vhil.core.errors import MachineFault
 from vhil.devices.ascend import ids, installation, smi
 from vhil.devices.ascend.host import AscendPlugin
 from vhil.devices.cuda.host import CudaPlugin
 from vhil.devices.cuda.messages import parse_kernel_log, parse_smi_error
-from vhil.errors import MachineFault
 
 SAMPLES = Path(__file__).parents[2].parent / "shared" / "samples" / "devices"
 if not SAMPLES.is_dir():

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from vhil.core.device_plugin import Device
+from vhil.core.errors import CannotAttach, MachineFault, UsageError
 from vhil.devices.ascend.worker import AscendWorker
 from vhil.devices.cuda.worker import CudaWorker
-from vhil.devices.protocol import Device
-from vhil.errors import CannotAttach, MachineFault, UsageError
 
 GPUS = [Device("GPU-aa-11", 3, "H100"), Device("GPU-bb-22", 1, "H100")]
 NPUS = [Device("ascend-5", 0, "910B3"), Device("ascend-7", 1, "910B3")]

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from devices.standins import Card, Npu, board, info_table
-from vhil.bench import Bench
 from vhil.cli.main import main
-from vhil.diagnose.doctor import examination, kernel
+from vhil.doctor import examination, kernel
+from vhil.supervisor import Bench
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from vhil.packages import stack_packages
+from vhil.core.packages import stack_packages
 
 # Importing it would fail the test.
 UNIMPORTABLE = "raise SystemExit\n"

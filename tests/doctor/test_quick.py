@@ -5,12 +5,12 @@ import pytest
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from vhil.devices.protocol import Device
-from vhil.diagnose.doctor import host
-from vhil.diagnose.doctor.quick import device_checks
-from vhil.diagnose.doctor.versions import TABLE, version_checks
-from vhil.results.records import Package
-from vhil.toml import read_toml
+from vhil.core.device_plugin import Device
+from vhil.core.records import Package
+from vhil.core.toml import read_toml
+from vhil.doctor import host
+from vhil.doctor.quick import device_checks
+from vhil.doctor.versions import TABLE, version_checks
 
 MB, GB = 2**20, 2**30
 GOOD, BAD = Device("a", 0, "card"), Device("b", 1, "card", "bad", ("on fire",))

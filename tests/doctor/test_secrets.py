@@ -1,6 +1,6 @@
 import pytest
 
-from vhil.secrets import redact, redact_arguments, redact_data, remember
+from vhil.core.secrets import redact, redact_arguments, redact_data, remember
 
 # Assembled here, so that secret scanners pass over this file.
 BODY = "Zq7" * 12

@@ -7,8 +7,8 @@ import pytest
 from results.building import result, write_run
 from vhil.cli.main import main
 from vhil.profiles import choose
-from vhil.running.opening import describe_run
-from vhil.running.settings import Settings
+from vhil.run.opening import describe_run
+from vhil.run.settings import Settings
 
 
 def gate(tmp_path, *arguments):

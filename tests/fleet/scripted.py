@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from vhil.core.records import Cause, DeviceRecord, Package, PlannedTest, Problem, Result, RunInfo
 from vhil.fleet.cluster import Member
 from vhil.fleet.dispatch import dispatch
 from vhil.fleet.jobs import Job
@@ -10,10 +11,9 @@ from vhil.fleet.messages import Entry, Lost, News, Parcel, Placement
 from vhil.fleet.survey import survey
 from vhil.profiles.schema import Limits
 from vhil.results.folder import encode, read_results
-from vhil.results.records import Cause, DeviceRecord, Package, PlannedTest, Problem, Result, RunInfo
 from vhil.results.verdict import judge
-from vhil.running.mailbox import Mailbox
-from vhil.running.settings import Settings
+from vhil.run.mailbox import Mailbox
+from vhil.run.settings import Settings
 
 
 @dataclass

@@ -7,15 +7,15 @@ import sys
 import pytest
 
 from vhil.cli.main import main
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
+from vhil.core.locations import SUITES
+from vhil.core.records import RunInfo
 from vhil.fleet import outbox, parcel
 from vhil.fleet.address import parse_address
 from vhil.fleet.ledger import Ledger
 from vhil.fleet.task import in_order
 from vhil.fleet.versions import differences
-from vhil.locations import SUITES
 from vhil.results.folder import read_target
-from vhil.results.records import RunInfo
 
 
 @pytest.mark.parametrize(

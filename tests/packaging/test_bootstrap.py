@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from vhil.locations import ROOT
+from vhil.core.locations import ROOT
 
 UV = """#!/bin/sh
 echo "$@" >> calls

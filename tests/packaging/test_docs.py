@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from vhil.cli.main import COMMANDS, parse
-from vhil.locations import ROOT, SUITES
+from vhil.core.locations import ROOT, SUITES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A synopsis, or the diagram's line about the command.

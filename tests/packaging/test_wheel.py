@@ -11,8 +11,8 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
 
-from vhil.locations import ROOT, suite_names
-from vhil.toml import read_toml
+from vhil.core.locations import ROOT, suite_names
+from vhil.core.toml import read_toml
 
 TEST = "suites/device/test_kernels.py::test_kernel_matches_float64[softmax-float32]"
 

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from rig.runs import HERE, VHIL, register_plugin
+from vhil.core.toml import read_toml
 from vhil.results.folder import read_target
-from vhil.toml import read_toml
 
 EXAMPLE = HERE.parents[1] / "examples" / "vhil-example-device"
 

@@ -23,7 +23,7 @@ cause = "^as listed"
 """
 SUITE = """
 import unittest
-from vhil.errors import MachineFault
+from vhil.core.errors import MachineFault
 
 @pytest.fixture
 def fails_after():
@@ -287,7 +287,7 @@ def test_a_failure_after_the_session_takes_back_the_pass(rig):
 @pytest.mark.parametrize(("error", "code"), [("UsageError", 2), ("MachineFault", 75)])
 def test_stopping_early_makes_no_regression(rig, error, code):
     rig.suite(
-        f"from vhil import errors\ndef test_a(): raise errors.{error}('x')\ndef test_b(): pass"
+        f"from vhil.core import errors\ndef test_a(): raise errors.{error}('x')\ndef test_b(): pass"
     )
 
     assert rig.run("mine", "--", "-x").ended(code).outcomes["b"] == "not-run"
@@ -318,7 +318,7 @@ def test_a_run_that_no_model_fits_is_no_regression(rig):
     (rig.root / "config.json").write_text('{"num_attention_heads": 9}')
     rig.suite("""
         from pathlib import Path
-        from vhil.bench.fit import require_divisible
+        from vhil.supervisor.fit import require_divisible
         def test_a(): require_divisible(Path(), {}, tensor_parallel=2)
     """)
 

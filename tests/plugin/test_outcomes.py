@@ -156,7 +156,7 @@ def test_flaky_tests_can_be_allowed(rig):
 def test_a_bad_set_up_is_no_verdict_on_the_stack(rig):
     rig.suite("""
         def test_lambda(on_device): on_device(lambda: None)
-        def test_hook(on_device): on_device("vhil.stack.attach:hook", "torch:absent")
+        def test_hook(on_device): on_device("vhil.core.attach:hook", "torch:absent")
     """)
 
     run = rig.run().ended(2)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from rig.runs import PYTEST, VHIL
+from vhil.core.errors import UsageError
+from vhil.core.locations import SUITES, suite_names
 from vhil.devices.registry import load_plugin
-from vhil.errors import UsageError
-from vhil.locations import SUITES, suite_names
 from vhil.plugin.markers import read_demands
 
 

@@ -5,10 +5,10 @@ import sys
 import pytest
 
 from rig.runs import HERE, PATIENCE, until
-from vhil.errors import MachineFault
+from vhil.core.errors import MachineFault
+from vhil.core.messages import Launch
 from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung
 from vhil.process.launcher import Launcher, new_scratch_path
-from vhil.process.messages import Launch
 
 WORKLOADS = HERE / "workloads.py"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rig.runs import PATIENCE
+from vhil.core.messages import Launch
 from vhil.process.failures import ChildCrashed
 from vhil.process.launcher import Launcher, new_scratch_path
-from vhil.process.messages import Launch
 
 WORKLOADS = """
 import mmap, os, socket, subprocess, sys, time, types

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
+from vhil.core.toml import read_toml
 from vhil.profiles.loading import find_profile, load_profile
-from vhil.toml import read_toml
 
 KNOWN = '[[known]]\ntest="a"\nlink="b"\npackage="vllm"\nversions=">0"\ncause='
 PAST_A_LIMIT = {
@@ -50,7 +50,7 @@ def test_dots_in_strings_and_comments_are_no_keys(load):
 
 
 def test_a_file_that_never_ends_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("vhil.toml.MOST_SECONDS", 0.1)
+    monkeypatch.setattr("vhil.core.toml.MOST_SECONDS", 0.1)
     os.mkfifo(tmp_path / "fifo")
 
     for path in (Path("/dev/zero"), tmp_path / "fifo"):

@@ -1,12 +1,12 @@
 import pytest
 
-from vhil.bench.environment import base_environment
+from vhil.core.errors import UsageError
+from vhil.core.locations import TARGETS
+from vhil.core.records import Package
 from vhil.devices.cpu.host import CpuPlugin
-from vhil.errors import UsageError
-from vhil.locations import TARGETS
 from vhil.profiles import choose
 from vhil.profiles.choose import resolve_target
-from vhil.results.records import Package
+from vhil.supervisor.environment import base_environment
 
 KNOWN = """
 [[known]]

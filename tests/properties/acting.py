@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from vhil.errors import MachineFault
+from vhil.core.errors import MachineFault
 
 
 def _file():

@@ -14,7 +14,7 @@ import vhil.cli.gate
 import vhil.cli.run
 import vhil.plugin.activation  # noqa: F401
 from vhil.cli.main import main
-from vhil.running import opening
+from vhil.run import opening
 
 _Popen = subprocess.Popen
 

@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, Phase, event, example, given, seed, settings
 from hypothesis import strategies as st
 
 from rig.runs import Rig
-from vhil.locations import PACKAGE, TARGETS
+from vhil.core.locations import PACKAGE, TARGETS
 
 HERE = Path(__file__).parent
 PROFILE = """

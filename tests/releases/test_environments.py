@@ -7,7 +7,7 @@ from importlib import metadata
 
 import pytest
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
 from vhil.releases import CannotInstall, between, environment, left_out, running, uv, variables
 
 

@@ -3,7 +3,7 @@ import runpy
 import pytest
 
 from results.building import result, write_run
-from vhil.locations import ROOT
+from vhil.core.locations import ROOT
 from vhil.profiles.loading import load_profile
 
 

@@ -2,12 +2,20 @@
 
 import json
 
+from vhil.core.records import (
+    Cause,
+    Package,
+    PlannedTest,
+    Problem,
+    Result,
+    RunInfo,
+    Shard,
+    plan_hash,
+)
 from vhil.results import reports
 from vhil.results.folder import INFO, encode, write_file
-from vhil.results.records import Cause, Package, PlannedTest, Problem, Result, RunInfo, Shard
 from vhil.results.search import read_runs
 from vhil.results.verdict import judge
-from vhil.selection.shards import plan_hash
 
 HOSTILE = (
     "<img src=x onerror=alert(1)></pre><script>alert(2)</script>]]>&amp;\"' `a` ``` | **b** "

@@ -1,9 +1,9 @@
 import pytest
 
 from results.building import nodeid, result, shard, write_run
+from vhil.core.records import DeviceRecord, Measurement, Package
 from vhil.results.baseline import compare
 from vhil.results.merge import merge
-from vhil.results.records import DeviceRecord, Measurement, Package
 from vhil.results.search import read_runs
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from results.building import nodeid, result, write_info, write_run
-from vhil.errors import MachineFault, UsageError
+from vhil.core.errors import MachineFault, UsageError
+from vhil.core.records import Outcome, RunInfo
 from vhil.results.folder import append_result, read_target, writing
-from vhil.results.records import Outcome, RunInfo
 from vhil.results.search import read_runs
 
 
@@ -52,8 +52,9 @@ def test_a_write_that_runs_out_of_room_leaves_the_files_whole(tmp_path):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     script = """
 import pathlib, resource, sys, pytest
-from vhil.errors import VhilError
-from vhil.results import folder, records
+from vhil.core.errors import VhilError
+from vhil.core import records
+from vhil.results import folder
 target, big = pathlib.Path(sys.argv[1]), "x" * 9000
 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 with pytest.raises(VhilError):

@@ -4,7 +4,7 @@ import pytest
 from junitparser import JUnitXml
 
 from results.building import problem, result, shard, write_run
-from vhil.results.records import Package, Shard
+from vhil.core.records import Package, Shard
 
 A, B, C = (result(f"test_{name}") for name in "abc")
 LATER = {"started": "2026-01-09T03:00:00Z"}

@@ -5,7 +5,7 @@ import pytest
 import xmlschema
 
 from results.building import result, write_hostile_run, write_reports, write_run
-from vhil.results.records import Attempt, Cause
+from vhil.core.records import Attempt, Cause
 
 SCHEMA = xmlschema.XMLSchema(Path(__file__).with_name("schema") / "junit-10.xsd")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from vhil.core.records import FORMAT_VERSION
 from vhil.results.folder import read_target
 from vhil.results.ownership import is_ours
-from vhil.results.records import FORMAT_VERSION
 
 RELEASED = Path(__file__).with_name("format-1")
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from results.building import result, write_hostile_run, write_run
-from vhil.results.records import Attempt, Cause, ErrorCurve, Measurement
+from vhil.core.records import Attempt, Cause, ErrorCurve, Measurement
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")

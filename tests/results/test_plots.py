@@ -1,7 +1,7 @@
 import pytest
 
+from vhil.core.records import ErrorCurve
 from vhil.results.plots import curve_plot
-from vhil.results.records import ErrorCurve
 
 
 def plot(errors, limits):

@@ -5,7 +5,7 @@ import re
 from markdown_it import MarkdownIt
 
 from results.building import result, write_hostile_run, write_reports, write_run
-from vhil.results.text import printable
+from vhil.core.text import printable
 
 
 def test_printable_keeps_text_and_spells_out_controls():

@@ -1,7 +1,7 @@
 import pytest
 
 from results.building import problem, result, shard, write_run
-from vhil.results.records import Attempt, Measurement, Shard
+from vhil.core.records import Attempt, Measurement, Shard
 from vhil.results.search import read_runs
 from vhil.results.verdict import judge
 

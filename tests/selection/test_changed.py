@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from vhil.errors import UsageError
-from vhil.locations import suite_names
+from vhil.core.errors import UsageError
+from vhil.core.locations import suite_names
+from vhil.core.toml import read_toml
 from vhil.selection.changed import PATH_MAP, affected
-from vhil.toml import read_toml
 
 MAP = read_toml(PATH_MAP)
 SUITES = MAP["suites"]

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from vhil.results.records import PlannedTest
+from vhil.core.records import PlannedTest
 from vhil.selection.schedule import Job, JobQueue, best_order, jobs_of, rehearse
 
 

@@ -3,8 +3,9 @@ import random
 import pytest
 
 from results.building import nodeid, result, write_run
-from vhil.errors import UsageError
-from vhil.selection.shards import parse_shard, plan_hash, read_durations, split
+from vhil.core.errors import UsageError
+from vhil.core.records import plan_hash
+from vhil.selection.shards import parse_shard, read_durations, split
 
 
 def test_a_shard_is_parsed():

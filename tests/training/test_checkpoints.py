@@ -10,8 +10,8 @@ COMPARE = """
 import dataclasses, json, shutil, sys
 from pathlib import Path
 from safetensors.torch import load_file, save_file
-from vhil.stack.tiny_models import make_tiny_model
-from vhil.stack.training.checkpoints import compare
+from vhil.child.tiny_models import make_tiny_model
+from vhil.child.training.checkpoints import compare
 
 old, new = Path(sys.argv[1], "old"), Path(sys.argv[1], "new")
 make_tiny_model("dense", 0, "float32", old)

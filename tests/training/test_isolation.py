@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from vhil.errors import CannotAttach
+from vhil.child import loopback
+from vhil.child.training import isolation
+from vhil.core.errors import CannotAttach
 from vhil.process.startup import HOOKS_VARIABLE
-from vhil.stack import loopback
-from vhil.stack.training import isolation
 
 
 @pytest.fixture

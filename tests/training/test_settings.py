@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from vhil.child.training.records import Plan
+from vhil.child.training.settings import Files, as_overrides, settings
 from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
-from vhil.stack.training.records import Plan
-from vhil.stack.training.settings import Files, as_overrides, settings
 
 pytestmark = pytest.mark.skipif(not find_spec("verl"), reason="needs verl's config files")
 

@@ -5,9 +5,9 @@ import pytest
 
 from vhil.checks.logprobs import Mismatch
 from vhil.checks.record import Record
-from vhil.errors import CannotAttach, UsageError
-from vhil.stack.training.records import Plan, Rollout, Run, Step, Update
-from vhil.stack.training.verdict import GAP, GRADIENT_NORM, assert_trained
+from vhil.child.training.records import Plan, Rollout, Run, Step, Update
+from vhil.child.training.verdict import GAP, GRADIENT_NORM, assert_trained
+from vhil.core.errors import CannotAttach, UsageError
 
 LIMIT = 0.01
 PLAN = Plan(Path("model"), prompts_per_step=2, group_size=2)

@@ -14,7 +14,7 @@ from triage.logs import (
     ray_failure,
     traceback,
 )
-from vhil.diagnose.triage import triage_text
+from vhil.triage import triage_text
 
 KINDS = {
     "device-memory-fault": [

@@ -97,6 +97,6 @@ def test_a_bad_signature_is_explained(log, tmp_path, capsys, text, words):
 
 
 def test_importing_triage_loads_nothing_heavy():
-    code = "import sys, vhil.diagnose.triage; print({'numpy', 'pydantic'} & set(sys.modules))"
+    code = "import sys, vhil.triage; print({'numpy', 'pydantic'} & set(sys.modules))"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -12,7 +12,7 @@ from triage.logs import (
     ray_failure,
     traceback,
 )
-from vhil.diagnose.triage import triage_text
+from vhil.triage import triage_text
 
 
 @pytest.mark.parametrize(

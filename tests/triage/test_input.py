@@ -10,8 +10,8 @@ import tracemalloc
 import pytest
 
 from triage.logs import ENGINE_DEAD, SERVER_UP, STEPS, engine_error, prefixed, traceback
-from vhil.diagnose.triage import lines, scan, triage_files, triage_text
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
+from vhil.triage import lines, scan, triage_files, triage_text
 
 ERROR = "KeyError: 'größe'"
 LOG = SERVER_UP + engine_error(ERROR, "Worker_TP1")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from vhil.diagnose.triage import triage_files
+from vhil.triage import triage_files
 
 LOGS = Path(__file__).parents[3] / "shared" / "samples" / "logs"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from triage.logs import ANSWERED, ENGINE_DEAD, SERVER_UP, STEPS, main_traceback, prefixed, traceback
-from vhil.diagnose.triage import Triage, triage_text
+from vhil.triage import Triage, triage_text
 
 SERVING = SERVER_UP + ANSWERED
 FINISHED = STEPS + "(TaskRunner pid=2) Training Progress: 100%|###| 3/3\n"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vhil.checks.record import Record
-from vhil.stack.engine_spec import Activity, Mode, Startup
+from vhil.core.engine_spec import Activity, Mode, Startup
 
 
 def assert_ran_as(

@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vhil.checks.generation import Expectation, Generation
 from vhil.checks.record import Record
-from vhil.results.records import ErrorCurve
+from vhil.core.generation import Expectation, Generation
+from vhil.core.records import ErrorCurve
 
 # In root-mean-square rounding errors of the reference; docs/comparisons.md has the measurements.
 # float32 has more, since there the reference is as noisy as the engine, and a kernel's

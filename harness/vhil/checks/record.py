@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from vhil.errors import UsageError
-from vhil.results.records import ErrorCurve, Measurement
+from vhil.core.errors import UsageError
+from vhil.core.records import ErrorCurve, Measurement
 
 _MOST_CHARACTERS = 4_000_000
 _DEEPEST = 50

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from vhil.checks.logprobs import Mismatch
 from vhil.checks.record import Record
-from vhil.devices.worker import Routing
+from vhil.core.device_worker import Routing
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.int64]

@@ -7,21 +7,21 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from vhil.bisect.attempts import Attempts, stack_variables
+from vhil.bisect.commits import Commits
+from vhil.bisect.history import History
+from vhil.bisect.journal import digest, open_journal
+from vhil.bisect.proposal import propose
+from vhil.bisect.releases import Releases
+from vhil.bisect.report import markdown
+from vhil.bisect.search import Search
 from vhil.cli.arguments import add_report_dir, whole_number
-from vhil.diagnose.bisect.attempts import Attempts, stack_variables
-from vhil.diagnose.bisect.commits import Commits
-from vhil.diagnose.bisect.history import History
-from vhil.diagnose.bisect.journal import digest, open_journal
-from vhil.diagnose.bisect.proposal import propose
-from vhil.diagnose.bisect.releases import Releases
-from vhil.diagnose.bisect.report import markdown
-from vhil.diagnose.bisect.search import Search
-from vhil.errors import Stopped, UsageError
-from vhil.locations import cache_dir
-from vhil.packages import stack_packages
+from vhil.core.errors import Stopped, UsageError
+from vhil.core.locations import cache_dir
+from vhil.core.packages import stack_packages
+from vhil.core.text import count
 from vhil.profiles.choose import Target, resolve_target
-from vhil.results.text import count
-from vhil.running.suites import locate_suite
+from vhil.run.suites import locate_suite
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

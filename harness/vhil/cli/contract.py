@@ -4,10 +4,10 @@ import argparse
 import gc
 from dataclasses import asdict
 
-from vhil.diagnose.contract import Report, check, locate
-from vhil.diagnose.contract.check import no_collection
-from vhil.errors import ExitCode
-from vhil.terminal import print_json
+from vhil.contract import Report, check, locate
+from vhil.contract.check import no_collection
+from vhil.core.errors import ExitCode
+from vhil.core.terminal import print_json
 
 _CONSUMER, _PROVIDER = "verl", "vllm"
 

@@ -2,11 +2,11 @@
 
 import argparse
 
-from vhil.diagnose.doctor.examination import examine
-from vhil.diagnose.doctor.report import as_fields, as_text
-from vhil.errors import ExitCode
+from vhil.core.errors import ExitCode
+from vhil.core.terminal import print_json
+from vhil.doctor.examination import examine
+from vhil.doctor.report import as_fields, as_text
 from vhil.profiles.choose import resolve_target
-from vhil.terminal import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

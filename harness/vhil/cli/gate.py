@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vhil.cli.arguments import option_in
-from vhil.errors import VhilError
+from vhil.core.errors import VhilError
+from vhil.core.text import one_line
 from vhil.results import gate_folder
 from vhil.results.baseline import compare, describe
 from vhil.results.console import closing_text
@@ -15,9 +16,8 @@ from vhil.results.folder import PAGE, VERDICT
 from vhil.results.ownership import holding, is_ours, refuse_others
 from vhil.results.reports import add_to_step_summary, publishing, report_files, write_reports
 from vhil.results.search import Found, search
-from vhil.results.text import one_line
 from vhil.results.verdict import judge
-from vhil.running.signals import stopping_on_sigterm
+from vhil.run.signals import stopping_on_sigterm
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

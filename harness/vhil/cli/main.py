@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from types import ModuleType
 
-from vhil.errors import ExitCode, VhilError
-from vhil.running.signals import Forwarder
-from vhil.secrets import redact, remember
-from vhil.terminal import screened
+from vhil.core.errors import ExitCode, VhilError
+from vhil.core.secrets import redact, remember
+from vhil.core.terminal import screened
+from vhil.run.signals import Forwarder
 
 COMMANDS = {
     "run": "run suites on one or more targets",

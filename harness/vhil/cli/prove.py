@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vhil.cli.arguments import add_report_dir, option_in
-from vhil.devices.protocol import EMULATION
-from vhil.errors import ExitCode, UsageError, VhilError
+from vhil.core.device_plugin import EMULATION
+from vhil.core.errors import ExitCode, UsageError, VhilError
+from vhil.core.spelling import suggest
+from vhil.core.text import one_line
 from vhil.faults import FAULTS, Fault
 from vhil.profiles.choose import Target, resolve_target
-from vhil.proving.prover import Prover
+from vhil.prove.prover import Prover
 from vhil.results.folder import PROOFS, encode, write_file
 from vhil.results.ownership import holding, is_ours, refuse_others, remove_ours
-from vhil.results.text import one_line
-from vhil.running.folders import run_folder
-from vhil.spelling import suggest
+from vhil.run.folders import run_folder
 
 _LONGEST_REASON = 110
 

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vhil.cli.arguments import add_report_dir, option_in, whole_number, worker_count
-from vhil.errors import ExitCode, UsageError
-from vhil.locations import SUITES, suite_names
+from vhil.core.errors import ExitCode, UsageError
+from vhil.core.locations import SUITES, suite_names
 from vhil.profiles.choose import Target, resolve_target
-from vhil.running.closing import conclude
-from vhil.running.folders import holding_run_folder, retract, run_folder
-from vhil.running.pytest_process import call_pytest, run_target
-from vhil.running.recorder import Recorder
-from vhil.running.settings import Settings
-from vhil.running.signals import Forwarder, stopping_on_sigterm
-from vhil.running.suites import locate_suite, shadowed_folders, touched_suites, whole_suites
+from vhil.run.closing import conclude
+from vhil.run.folders import holding_run_folder, retract, run_folder
+from vhil.run.pytest_process import call_pytest, run_target
+from vhil.run.recorder import Recorder
+from vhil.run.settings import Settings
+from vhil.run.signals import Forwarder, stopping_on_sigterm
+from vhil.run.suites import locate_suite, shadowed_folders, touched_suites, whole_suites
 from vhil.selection.changed import affected
 from vhil.selection.shards import parse_shard, read_durations
 

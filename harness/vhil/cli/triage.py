@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from vhil.diagnose.triage import Triage
-from vhil.diagnose.triage.analyse import analyse, file_blocks
-from vhil.diagnose.triage.source import Block, logs_in, read_blocks
-from vhil.errors import ExitCode, UsageError
-from vhil.secrets import redact
-from vhil.terminal import print_json
+from vhil.core.errors import ExitCode, UsageError
+from vhil.core.secrets import redact
+from vhil.core.terminal import print_json
+from vhil.triage import Triage
+from vhil.triage.analyse import analyse, file_blocks
+from vhil.triage.source import Block, logs_in, read_blocks
 
 _WIDTH = 100
 _PIPE = "standard input"

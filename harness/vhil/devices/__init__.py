@@ -1,1 +1,1 @@
-"""The device protocol, leases and the built-in plugins."""
+"""Leases, and the built-in device plugins."""

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from vhil.devices.protocol import Device
-from vhil.errors import MachineFault
+from vhil.core.device_plugin import Device
+from vhil.core.errors import MachineFault
 
 _QUICKEST_POLL_SECONDS = 0.002
 _SLOWEST_POLL_SECONDS = 0.05

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
-from vhil.errors import MachineFault, UsageError
+from vhil.core.errors import MachineFault, UsageError
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 from importlib.metadata import entry_points
 
-from vhil.devices.protocol import DevicePlugin
-from vhil.errors import UsageError
+from vhil.core.device_plugin import DevicePlugin
+from vhil.core.errors import UsageError
 
 GROUP = "vhil.devices"
 

@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+from vhil.child.context import current
 from vhil.faults.registry import fault, on_each_worker, replacing, witness, wrapped
 from vhil.process.hooks import after_import
-from vhil.stack.context import current
 
 _ARMS = "graph_parity/test_arms.py::test_every_arm_agrees"
 
@@ -116,7 +116,7 @@ def full_graphs_never_chosen() -> None:
 def freeze_replays() -> None:
     """Every graph runs once, and after that leaves its outputs as they were."""
 
-    @replacing("vhil.stack.replays:count_replays")
+    @replacing("vhil.child.replays:count_replays")
     def count_replays(original: Any, *args: Any) -> None:
         def once(launch: Any, graph: Any) -> None:
             if getattr(graph, "has_run", False):
@@ -146,7 +146,7 @@ def capture_hoards_memory() -> None:
     """Capturing graphs holds on to 3 GB."""
     hoard: list[Any] = []
 
-    @replacing("vhil.stack.observer:Observer._capture")
+    @replacing("vhil.child.observer:Observer._capture")
     def measure(original: Any, observer: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
         def hoarding(capture: Any, *args: Any, **kwargs: Any) -> Any:
             import torch

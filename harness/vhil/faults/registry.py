@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from vhil.child.context import current
 from vhil.process.hooks import after_import
-from vhil.stack.context import current
 
 WITNESS_FILE = "fault-ran"
 

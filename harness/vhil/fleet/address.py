@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from vhil.errors import MachineFault, UsageError
+from vhil.core.errors import MachineFault, UsageError
 
 _CONNECT_SECONDS = 5
 _CLIENT = "ray://"

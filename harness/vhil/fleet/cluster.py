@@ -8,11 +8,11 @@ from typing import Any
 
 from packaging.version import Version
 
-from vhil.errors import MachineFault, UsageError
+from vhil.core.errors import MachineFault, UsageError
+from vhil.core.text import clip, printable
 from vhil.fleet.address import Address
 from vhil.fleet.messages import Lost
 from vhil.fleet.task import Task
-from vhil.results.text import clip, printable
 
 # The first to choose among nodes by label.
 _OLDEST_RAY = Version("2.49")

@@ -10,18 +10,18 @@ from collections.abc import Callable, Sequence
 from multiprocessing import Pipe
 from typing import Any
 
+from vhil.core.errors import MachineFault, UsageError, VhilError
+from vhil.core.locations import TARGETS
+from vhil.core.secrets import redact
 from vhil.devices.registry import load_plugin, plugin_names
-from vhil.errors import MachineFault, UsageError, VhilError
 from vhil.fleet.address import check_reachable, parse_address
 from vhil.fleet.jobs import Job
 from vhil.fleet.ledger import Ledger
 from vhil.fleet.parcel import pack
-from vhil.locations import TARGETS
 from vhil.process.linux import describe_exit
-from vhil.running.mailbox import Mailbox
-from vhil.running.recorder import Recorder
-from vhil.running.signals import Forwarder
-from vhil.secrets import redact
+from vhil.run.mailbox import Mailbox
+from vhil.run.recorder import Recorder
+from vhil.run.signals import Forwarder
 
 _RUN_DRIVER = (
     "import sys; del sys.path[0]; from vhil.fleet.driver import main; "

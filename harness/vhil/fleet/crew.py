@@ -4,12 +4,12 @@ import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from vhil.errors import ExitCode
+from vhil.core.errors import ExitCode
+from vhil.core.text import count, some
 from vhil.fleet.backlog import Backlog, Batch, Lane, batches
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.jobs import Job
 from vhil.fleet.shift import WORKING, Shift, State
-from vhil.results.text import count, some
 
 _MOST_FALSE_STARTS = 3
 _FIRST_NOTICE_SECONDS = 10.0

@@ -4,14 +4,14 @@ import os
 import signal
 from multiprocessing.connection import Connection
 
-from vhil.errors import ExitCode, MachineFault, VhilError
+from vhil.core.errors import ExitCode, MachineFault, VhilError
+from vhil.core.secrets import remember
+from vhil.core.terminal import screened
 from vhil.fleet.address import Address
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.dispatch import dispatch
 from vhil.fleet.survey import survey
 from vhil.process.linux import die_with_parent
-from vhil.secrets import remember
-from vhil.terminal import screened
 
 
 def main(descriptor: int) -> int:

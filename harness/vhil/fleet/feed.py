@@ -8,7 +8,8 @@ from typing import cast
 
 import pytest
 
-from vhil.errors import ExitCode, VhilError
+from vhil.core.errors import ExitCode, VhilError
+from vhil.core.records import Outcome, Problem
 from vhil.fleet.messages import MANIFEST_FILE, Entry
 from vhil.plugin.attempts import RESULT_ATTRIBUTE
 from vhil.plugin.ids import ARGUMENT, rerun_command
@@ -16,7 +17,6 @@ from vhil.plugin.markers import DEMANDS
 from vhil.plugin.planning import Planner, engine_group
 from vhil.plugin.state import RUN, Run
 from vhil.results.folder import write_file
-from vhil.results.records import Outcome, Problem
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from vhil.core.records import DeviceRecord, RunInfo
 from vhil.fleet.ledger import Ledger
 from vhil.fleet.messages import Entry, Order, Parcel
 from vhil.profiles.schema import Limits
-from vhil.results.records import DeviceRecord, RunInfo
-from vhil.running.settings import Settings
+from vhil.run.settings import Settings
 
 # A task answers within seconds. One that takes this long is on a frozen node.
 SILENCE_SECONDS = 120.0

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from vhil.errors import ExitCode
+from vhil.core.errors import ExitCode
+from vhil.core.records import Attempt, Node, Outcome, Problem, Result, RunInfo
+from vhil.core.text import one_line
 from vhil.fleet.messages import PYTEST_LOG, LogPiece
 from vhil.results.console import progress_line
 from vhil.results.folder import append_result, writing
 from vhil.results.merge import settle
-from vhil.results.records import Attempt, Node, Outcome, Problem, Result, RunInfo
-from vhil.results.text import one_line
-from vhil.running.mailbox import Mailbox
-from vhil.running.opening import now
+from vhil.run.mailbox import Mailbox
+from vhil.run.opening import now
 
 _NOTICE = "vhil: "
 _LAST_LINES = 8

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
+from vhil.core.locations import ROOT, SUITES
 from vhil.fleet.messages import Parcel
-from vhil.locations import ROOT, SUITES
 
 _MOST_BYTES = 32 << 20
 _MOST_FILES = 5000

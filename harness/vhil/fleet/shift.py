@@ -7,15 +7,15 @@ from typing import Any
 
 import pytest
 
-from vhil.bench.bench import late_leaks, log_folder
-from vhil.errors import ExitCode
+from vhil.core.errors import ExitCode
+from vhil.core.records import Cause, DeviceRecord, Outcome, Result, RunInfo
+from vhil.core.text import one_line
 from vhil.fleet.backlog import Backlog, Batch, Lane
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.jobs import SILENCE_SECONDS, Job, count_usable
 from vhil.fleet.messages import PYTEST_LOG, Lost, News, Placement
 from vhil.process.linux import describe_exit
-from vhil.results.records import Cause, DeviceRecord, Outcome, Result, RunInfo
-from vhil.results.text import one_line
+from vhil.supervisor.bench import late_leaks, log_folder
 
 # A test may itself be what breaks a device or a node, so it is not tried on them all.
 _MOST_ATTEMPTS_ON_FAULTS = 2

@@ -7,7 +7,9 @@ from typing import Any
 
 import pytest
 
-from vhil.errors import ExitCode
+from vhil.core.errors import ExitCode
+from vhil.core.records import Problem, RunInfo
+from vhil.core.text import some
 from vhil.fleet.cluster import Cluster, Member
 from vhil.fleet.jobs import SILENCE_SECONDS, Job, Site
 from vhil.fleet.messages import Entry, Lost, News
@@ -16,8 +18,6 @@ from vhil.fleet.versions import differences, make_probe
 from vhil.process.linux import describe_exit
 from vhil.results.completeness import stack_of
 from vhil.results.digest import machine_facts
-from vhil.results.records import Problem, RunInfo
-from vhil.results.text import some
 
 _SILENT = Lost(f"it gave no answer in {SILENCE_SECONDS:g} s")
 

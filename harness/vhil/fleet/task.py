@@ -21,7 +21,7 @@ from vhil.fleet.messages import (
 )
 from vhil.fleet.outbox import Outbox
 from vhil.fleet.parcel import unpack
-from vhil.running.pytest_command import TERSE, pytest_command, pytest_environment
+from vhil.run.pytest_command import TERSE, pytest_command, pytest_environment
 
 _QUIET_SECONDS = 1.0
 _POLL_SECONDS = 0.02

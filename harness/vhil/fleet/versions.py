@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 
-from vhil.locations import PACKAGE, SUITES
+from vhil.core.locations import PACKAGE, SUITES
 
 Versions = Mapping[str, str]
 

@@ -28,7 +28,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
     def retract_unless_recorded() -> None:
         if RECORDED not in early_config.stash and not hasattr(early_config, "workerinput"):
-            from vhil.running.folders import retract
+            from vhil.run.folders import retract
 
             retract(given["vhil_report_dir"])
 

@@ -2,7 +2,9 @@
 
 import pytest
 
-from vhil.errors import VhilError
+from vhil.core.errors import VhilError
+from vhil.core.secrets import redact
+from vhil.core.terminal import as_text
 from vhil.plugin import fixtures
 from vhil.plugin.attempts import Attempts
 from vhil.plugin.ids import Ids
@@ -14,8 +16,6 @@ from vhil.plugin.recording import Recording
 from vhil.plugin.scheduling import Scheduling
 from vhil.plugin.state import RUN, Run
 from vhil.process.linux import die_with_parent
-from vhil.secrets import redact
-from vhil.terminal import as_text
 
 
 def register_features(config: pytest.Config) -> None:

@@ -11,9 +11,11 @@ from typing import cast
 import pytest
 from _pytest.runner import runtestprotocol
 
-from vhil.bench.bench import Trial
-from vhil.bench.causes import excerpt
-from vhil.errors import ExitCode
+from vhil.child.preload import preload_for
+from vhil.core.errors import ExitCode
+from vhil.core.records import Attempt, Outcome, Problem, Result
+from vhil.core.secrets import redact
+from vhil.core.terminal import as_text
 from vhil.plugin.ids import ARGUMENT, rerun_command
 from vhil.plugin.markers import DEMANDS
 from vhil.plugin.outcomes import Observed, judge
@@ -25,10 +27,8 @@ from vhil.profiles.schema import KnownIssue
 from vhil.results.folder import encode
 from vhil.results.logs import tail
 from vhil.results.merge import is_regression, settle
-from vhil.results.records import Attempt, Outcome, Problem, Result
-from vhil.secrets import redact
-from vhil.stack.preload import preload_for
-from vhil.terminal import as_text
+from vhil.supervisor.bench import Trial
+from vhil.supervisor.causes import excerpt
 
 RESULT_ATTRIBUTE = "vhil_result"
 _BODY = pytest.StashKey[CodeType | None]()

@@ -6,16 +6,16 @@ from typing import Any
 
 import pytest
 
-from vhil.bench import Bench
-from vhil.bench.engine import Engine, specify
-from vhil.bench.models import Model, Models
-from vhil.bench.reference import ModelReference
-from vhil.bench.server import Server
-from vhil.bench.trainer import Trainer
-from vhil.bench.workloads import Workload, locate
 from vhil.checks.record import Record
 from vhil.plugin.state import RUN
 from vhil.profiles.choose import Target
+from vhil.supervisor import Bench
+from vhil.supervisor.engine import Engine, specify
+from vhil.supervisor.models import Model, Models
+from vhil.supervisor.reference import ModelReference
+from vhil.supervisor.server import Server
+from vhil.supervisor.trainer import Trainer
+from vhil.supervisor.workloads import Workload, locate
 
 
 def _bench(request: pytest.FixtureRequest) -> Bench:

@@ -11,9 +11,9 @@ from typing import Any
 
 import pytest
 
-from vhil.locations import ROOT, SUITES
+from vhil.core.locations import ROOT, SUITES
+from vhil.core.secrets import redact_arguments, redact_values
 from vhil.plugin.state import Run
-from vhil.secrets import redact_arguments, redact_values
 
 ARGUMENT = pytest.StashKey[str]()
 """What selects the test on a command line."""

@@ -6,15 +6,15 @@ from typing import Any
 
 import pytest
 
-from vhil.bench.bench import log_folder
-from vhil.errors import ExitCode, VhilError
+from vhil.core.errors import ExitCode, VhilError
+from vhil.core.records import Cause, Outcome, Problem, Result
+from vhil.core.terminal import as_text, defused
 from vhil.plugin.attempts import RESULT_ATTRIBUTE
 from vhil.plugin.ids import argument_of, rerun_command
 from vhil.plugin.state import WORKER_INPUT, Run
 from vhil.results.folder import append_result
 from vhil.results.merge import cannot_attach
-from vhil.results.records import Cause, Outcome, Problem, Result
-from vhil.terminal import as_text, defused
+from vhil.supervisor.bench import log_folder
 
 
 class Journal:

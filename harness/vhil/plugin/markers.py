@@ -6,10 +6,10 @@ from functools import cache
 
 import pytest
 
-from vhil.devices.protocol import CAPABILITIES
+from vhil.core.device_plugin import CAPABILITIES
+from vhil.core.errors import UsageError
+from vhil.core.spelling import suggest
 from vhil.devices.registry import plugin_names
-from vhil.errors import UsageError
-from vhil.spelling import suggest
 
 _MARKERS = (
     "devices(n, up_to=n): lease n devices, or as many as the machine has up to `up_to`",

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from vhil.bench.bench import Trial
-from vhil.bench.causes import cause_of, excerpt, machine_cause, read_logs
-from vhil.bench.fit import UnfitModel
-from vhil.errors import VhilError
-from vhil.locations import PACKAGE, SUITES
+from vhil.core.errors import VhilError
+from vhil.core.locations import PACKAGE, SUITES
+from vhil.core.records import NO_REASON, Cause, Outcome, Result
 from vhil.plugin.witness import Witness
 from vhil.profiles.schema import PATTERN_SECONDS, KnownIssue
 from vhil.results.merge import is_regression
-from vhil.results.records import NO_REASON, Cause, Outcome, Result
+from vhil.supervisor.bench import Trial
+from vhil.supervisor.causes import cause_of, excerpt, machine_cause, read_logs
+from vhil.supervisor.fit import UnfitModel
 
 _LONGEST_DETAIL = 200_000
 _LONGEST_REASON = 2000

@@ -5,14 +5,14 @@ from collections.abc import Generator
 
 import pytest
 
-from vhil.errors import UsageError
+from vhil.child.preload import TRANSFORMERS, preload_for
+from vhil.core.errors import UsageError
+from vhil.core.records import NO_REASON, PlannedTest, Problem, Shard, plan_hash
+from vhil.core.secrets import redact
 from vhil.plugin.ids import path_in_id
 from vhil.plugin.markers import DEMANDS, read_demands
 from vhil.plugin.state import Run
-from vhil.results.records import NO_REASON, PlannedTest, Problem, Shard
-from vhil.secrets import redact
-from vhil.selection.shards import plan_hash, split
-from vhil.stack.preload import TRANSFORMERS, preload_for
+from vhil.selection.shards import split
 
 _STACK_FIXTURES = {"on_device": "torch", "models": "transformers"}
 _ENGINE_FIXTURES = {"start_engine", "start_server"}

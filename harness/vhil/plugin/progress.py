@@ -4,10 +4,10 @@ from functools import cached_property
 
 import pytest
 
+from vhil.core.records import Result
+from vhil.core.text import one_line
 from vhil.plugin.state import Run
 from vhil.results.console import progress_line
-from vhil.results.records import Result
-from vhil.results.text import one_line
 
 
 class Progress:

@@ -6,13 +6,13 @@ from collections.abc import Generator
 
 import pytest
 
-from vhil.errors import ExitCode, VhilError
+from vhil.core.errors import ExitCode, VhilError
+from vhil.core.terminal import as_text
 from vhil.plugin import RECORDED
 from vhil.plugin.state import Run
-from vhil.running.closing import conclude
-from vhil.running.folders import holding_run_folder
-from vhil.running.recorder import Recorder
-from vhil.terminal import as_text
+from vhil.run.closing import conclude
+from vhil.run.folders import holding_run_folder
+from vhil.run.recorder import Recorder
 
 
 class Recording:

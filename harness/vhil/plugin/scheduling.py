@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
 from vhil.plugin import AUTO_WORKERS
 from vhil.plugin.state import Run
 from vhil.selection.schedule import Job, JobQueue, best_order, jobs_of

@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 
 import pytest
 
-from vhil.bench import Bench
-from vhil.errors import ExitCode, UsageError, VhilError
+from vhil.core.errors import ExitCode, UsageError, VhilError
+from vhil.core.records import PlannedTest, Problem, RunInfo
+from vhil.core.secrets import redact, watch_environment
+from vhil.core.terminal import as_text
 from vhil.plugin import ONLY_SHOWING
 from vhil.profiles.choose import resolve_target
-from vhil.results.records import PlannedTest, Problem, RunInfo
-from vhil.running.folders import run_folder
-from vhil.running.mailbox import Mailbox
-from vhil.running.settings import Settings
-from vhil.running.suites import touched_suites
-from vhil.secrets import redact, watch_environment
-from vhil.terminal import as_text
+from vhil.run.folders import run_folder
+from vhil.run.mailbox import Mailbox
+from vhil.run.settings import Settings
+from vhil.run.suites import touched_suites
+from vhil.supervisor import Bench
 
 WORKER_INPUT = "vhil_settings"
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import psutil
 
-from vhil import errors, secrets
+from vhil.core import errors, secrets
+from vhil.core.messages import Call, Died, Launch, Raised, Started, load_plain
 from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung, ChildRaised
 from vhil.process.linux import describe_exit, exit_of_zombie
-from vhil.process.messages import Call, Died, Launch, Raised, Started, load_plain
 from vhil.process.stacks import collect_stacks
 
 _POLL_SECONDS = 0.2

@@ -11,9 +11,9 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from vhil.core.messages import Died, Launch, Started
 from vhil.process.created import CREATED_VARIABLE, remove_created
 from vhil.process.linux import adopt_orphans, describe_exit, die_with_parent
-from vhil.process.messages import Died, Launch, Started
 from vhil.process.serve import serve
 from vhil.process.startup import STACKS_VARIABLE, enable_stack_dumps
 from vhil.process.tree import Tree

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
 
+from vhil.core.messages import Launch
 from vhil.process.child import Child
-from vhil.process.messages import Launch
 from vhil.process.startup import HOOKS_VARIABLE
 
 _BOOT = Path(__file__).parent / "boot"

@@ -10,11 +10,11 @@ import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
+from vhil.core.attach import import_if_present
+from vhil.core.messages import Launch
 from vhil.process.keeper import keep
 from vhil.process.linux import die_with_parent
-from vhil.process.messages import Launch
 from vhil.process.startup import DUMP_STACK_SIGNAL
-from vhil.stack.attach import import_if_present
 
 
 def main(descriptor: int, modules: list[str]) -> None:

@@ -13,11 +13,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vhil import secrets
-from vhil.errors import VhilError
+from vhil.core import secrets
+from vhil.core.attach import reinterpreted
+from vhil.core.errors import VhilError
+from vhil.core.messages import Call, Raised
 from vhil.process.failures import summarise
-from vhil.process.messages import Call, Raised
-from vhil.stack.attach import reinterpreted
 
 
 def serve(descriptor: int) -> None:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vhil.devices.protocol import DevicePlugin
+from vhil.core.device_plugin import DevicePlugin
+from vhil.core.errors import UsageError
+from vhil.core.locations import TARGETS
+from vhil.core.secrets import remember
 from vhil.devices.registry import load_plugin, plugin_names
-from vhil.errors import UsageError
-from vhil.locations import TARGETS
 from vhil.profiles.loading import find_profile, load_profile
 from vhil.profiles.schema import Profile
-from vhil.secrets import remember
 
 _DECLARED_BY_PROFILE = {"vllm", "verl", "hub", "exclusive"}
 _NO_FOLDER_NAMES = (".", "..", "summary.md", "index.html")

@@ -9,12 +9,12 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from vhil.errors import UsageError
-from vhil.locations import TARGETS, expanded
+from vhil.core.errors import UsageError
+from vhil.core.locations import TARGETS, expanded
+from vhil.core.spelling import suggest
+from vhil.core.text import clip
+from vhil.core.toml import read_toml
 from vhil.profiles.schema import Profile
-from vhil.results.text import clip
-from vhil.spelling import suggest
-from vhil.toml import read_toml
 
 MOST_PROFILES = 16
 # Linux starts no program that has a variable much longer.

@@ -9,11 +9,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from vhil.devices.protocol import CAPABILITIES
-from vhil.locations import suite_names
-from vhil.packages import NAMES as PACKAGES
-from vhil.results.records import Package
-from vhil.spelling import suggest
+from vhil.core.device_plugin import CAPABILITIES
+from vhil.core.locations import suite_names
+from vhil.core.packages import NAMES as PACKAGES
+from vhil.core.records import Package
+from vhil.core.spelling import suggest
 
 PATTERN_SECONDS = 0.5
 

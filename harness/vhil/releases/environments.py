@@ -12,8 +12,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from vhil.errors import UsageError
-from vhil.locations import cache_dir
+from vhil.core.errors import UsageError
+from vhil.core.locations import cache_dir
 from vhil.releases import uv, workspace
 from vhil.releases.plan import Plan, make_plan, resolve_rest
 from vhil.releases.running import CPU_REBUILD, Member, module_name

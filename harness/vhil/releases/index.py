@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
 from vhil.releases import uv
 from vhil.releases.running import distribution_name, parse_version
 

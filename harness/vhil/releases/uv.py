@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from vhil.errors import UsageError, VhilError
-from vhil.locations import ROOT
+from vhil.core.errors import UsageError, VhilError
+from vhil.core.locations import ROOT
 
 _PIP_SETTINGS = {"PIP_INDEX_URL": "UV_DEFAULT_INDEX", "PIP_EXTRA_INDEX_URL": "UV_INDEX"}
 # These would send an install somewhere else, or undo a choice made here.

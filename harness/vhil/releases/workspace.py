@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
 
 MARK = "made-by-vhil"
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from vhil.core.records import Measurement, Outcome, Result, RunInfo
+from vhil.core.text import count, quantity, some
 from vhil.results.completeness import unsatisfied_suites
 from vhil.results.digest import environment
 from vhil.results.folder import TargetRun
 from vhil.results.merge import RAN, Target, cannot_attach, merge
-from vhil.results.records import Measurement, Outcome, Result, RunInfo
-from vhil.results.text import count, quantity, some
 
 FEWEST_TIMINGS = 3
 _TIMINGS = ("time", "rate")

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
+from vhil.core.records import NO_REASON, Node, Outcome, Package, Result, RunInfo, plan_hash
+from vhil.core.text import count, some
 from vhil.results.folder import RESULTS, TargetRun
 from vhil.results.merge import Target
-from vhil.results.records import NO_REASON, Node, Outcome, Package, Result, RunInfo
-from vhil.results.text import count, some
-from vhil.selection.shards import plan_hash
 
 
 def gaps(target: Target, gate: bool) -> Iterator[str]:

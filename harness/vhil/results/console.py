@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from vhil.core.records import Result
+from vhil.core.text import clip, count, one_line, printable
 from vhil.results import digest
 from vhil.results.folder import TargetRun
-from vhil.results.records import Result
-from vhil.results.text import clip, count, one_line, printable
 from vhil.results.verdict import Verdict
 
 _LONGEST_REASON = 200

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from vhil.core.records import Attempt, Cause, Node, Outcome, Result, RunInfo
+from vhil.core.text import clip, count, one_line
 from vhil.results.completeness import stack_of
 from vhil.results.merge import Target
-from vhil.results.records import Attempt, Cause, Node, Outcome, Result, RunInfo
-from vhil.results.text import clip, count, one_line
 
 WORST_FIRST = (
     Outcome.FAILED,

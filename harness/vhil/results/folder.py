@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from vhil.errors import MachineFault, UsageError
+from vhil.core.errors import MachineFault, UsageError
+from vhil.core.records import FORMAT_VERSION, Cause, Outcome, Result, RunInfo
+from vhil.core.secrets import redact_data
+from vhil.core.text import one_line
 from vhil.results.migration import migrate
-from vhil.results.records import FORMAT_VERSION, Cause, Outcome, Result, RunInfo
-from vhil.results.text import one_line
-from vhil.secrets import redact_data
 
 INFO = "run.json"
 RESULTS = "results.jsonl"

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
+from vhil.core.records import Outcome
 from vhil.results import logs
 from vhil.results.folder import (
     INFO,
@@ -24,7 +25,6 @@ from vhil.results.folder import (
     writing,
 )
 from vhil.results.ownership import is_ours, remove_ours, remove_stamped, stamps
-from vhil.results.records import Outcome
 from vhil.results.verdict import Verdict
 
 DEFAULT = Path("reports/gate")

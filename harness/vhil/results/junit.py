@@ -7,10 +7,10 @@ from pathlib import Path
 
 from junitparser import Element, Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
+from vhil.core.records import Outcome, Result
+from vhil.core.text import clip, one_line, printable
 from vhil.results import digest, logs
 from vhil.results.merge import Target, is_regression
-from vhil.results.records import Outcome, Result
-from vhil.results.text import clip, one_line, printable
 from vhil.results.verdict import Verdict
 
 # Jenkins cuts a case's output at 100,000 characters, and GitLab refuses a file over 30 MB.

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from vhil.results.records import Attempt, Result
-from vhil.results.text import printable
-from vhil.secrets import redact
+from vhil.core.records import Attempt, Result
+from vhil.core.secrets import redact
+from vhil.core.text import printable
 
 _MOST_KEPT = 16_000
 _MARGIN = 8_000

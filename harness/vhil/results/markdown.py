@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from vhil.results.text import one_line, printable
+from vhil.core.text import one_line, printable
 
 # No Markdown reader makes markup, a link or a mention out of such a word.
 _PLAIN_WORD = re.compile(r"\(?(?!www\.)[^\W_]+(?:[-.,'_/][^\W_]+)*\)?[.,:;]?", re.IGNORECASE)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from vhil.errors import ExitCode
+from vhil.core.errors import ExitCode
+from vhil.core.records import Attempt, Outcome, Result
 from vhil.results.folder import TargetRun
-from vhil.results.records import Attempt, Outcome, Result
 
 RAN = frozenset({Outcome.PASSED, Outcome.FAILED, Outcome.KNOWN, Outcome.FLAKY})
 # Of two attempts, the one that says more about the stack stands.

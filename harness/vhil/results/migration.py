@@ -1,6 +1,6 @@
 """Brings the `run.json` of an earlier format up to the present one."""
 
-from vhil.results.records import FORMAT_VERSION, RunInfo
+from vhil.core.records import FORMAT_VERSION, RunInfo
 
 
 def migrate(info: RunInfo) -> RunInfo:

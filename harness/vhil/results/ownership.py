@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from vhil.errors import UsageError
+from vhil.core.errors import UsageError
 from vhil.results.folder import INFO, JUNIT, PAGE, PROOFS, RESULTS, SUMMARY, VERDICT, writing
 
 # How each file has begun, in every release.

@@ -10,9 +10,10 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vhil.results import digest, logs, plots, text
+from vhil.core import text
+from vhil.core.records import Attempt, Measurement, Outcome, Result
+from vhil.results import digest, logs, plots
 from vhil.results.baseline import Comparison
-from vhil.results.records import Attempt, Measurement, Outcome, Result
 from vhil.results.verdict import Verdict
 
 _LOG_TAIL = 4000

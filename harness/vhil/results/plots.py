@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from vhil.core.records import ErrorCurve
+from vhil.core.text import count, quantity
 from vhil.results.baseline import Trend
-from vhil.results.records import ErrorCurve
-from vhil.results.text import count, quantity
 
 Point = tuple[float, float]
 

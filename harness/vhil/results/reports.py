@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from vhil.errors import VhilError
+from vhil.core.errors import VhilError
 from vhil.results.baseline import Comparison, describe
 from vhil.results.folder import JUNIT, PAGE, SUMMARY, VERDICT, write_file
 from vhil.results.junit import junit_xml

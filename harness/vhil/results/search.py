@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vhil.errors import ExitCode, UsageError
+from vhil.core.errors import ExitCode, UsageError
+from vhil.core.records import Problem
 from vhil.results.folder import INFO, JUNIT, RESULTS, VERDICT, TargetRun, is_target, read_target
 from vhil.results.ownership import is_ours
-from vhil.results.records import Problem
 
 # Far more than a CI system's download of several jobs' artifacts takes.
 _DEEPEST = 12

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from vhil.errors import ExitCode
+from vhil.core.errors import ExitCode
+from vhil.core.records import Outcome
+from vhil.core.text import clip, count
 from vhil.results import digest
 from vhil.results.markdown import code, table, words
-from vhil.results.records import Outcome
-from vhil.results.text import clip, count
 from vhil.results.verdict import Verdict
 
 # A GitHub comment holds 65,536 characters.

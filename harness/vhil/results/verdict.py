@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from vhil.devices.protocol import EMULATION
-from vhil.errors import ExitCode
-from vhil.locations import TARGETS
+from vhil.core.device_plugin import EMULATION
+from vhil.core.errors import ExitCode
+from vhil.core.locations import TARGETS
+from vhil.core.records import Attempt, Measurement, Outcome, Problem, Result
+from vhil.core.text import count, quantity, some
 from vhil.results import completeness
 from vhil.results.folder import TargetRun
 from vhil.results.merge import Target, cannot_attach, merge
-from vhil.results.records import Attempt, Measurement, Outcome, Problem, Result
-from vhil.results.text import count, quantity, some
 
 _BUILT_IN = {path.stem for path in TARGETS.glob("*.toml")}
 _SIGNALS = (ExitCode.TERMINATED, ExitCode.INTERRUPTED)

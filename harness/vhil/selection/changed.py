@@ -10,10 +10,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from vhil.errors import UsageError
-from vhil.reading import encoding_of, open_input, read_within
-from vhil.results.text import clip, one_line, some
-from vhil.toml import read_toml
+from vhil.core.errors import UsageError
+from vhil.core.reading import encoding_of, open_input, read_within
+from vhil.core.text import clip, one_line, some
+from vhil.core.toml import read_toml
 
 PATH_MAP = Path(__file__).with_name("paths.toml")
 MOST_MEGABYTES = 16

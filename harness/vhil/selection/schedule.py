@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from vhil.results.records import PlannedTest
+from vhil.core.records import PlannedTest
 
 # For a test with no recorded duration. Only their ratio matters.
 _ENGINE_SECONDS, _OTHER_SECONDS = 5.0, 0.5

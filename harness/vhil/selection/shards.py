@@ -4,14 +4,13 @@ Shards that were given different durations split differently and can lose tests 
 So each records the whole plan's hash, and the gate checks that together they add up to it.
 """
 
-import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
-from vhil.errors import UsageError
-from vhil.results.records import Outcome
+from vhil.core.errors import UsageError
+from vhil.core.records import Outcome
 from vhil.results.search import read_runs
 
 _MOST_SHARDS = 10_000
@@ -22,11 +21,6 @@ def parse_shard(text: str) -> tuple[int, int]:
     if not found or not 1 <= int(found[1]) <= int(found[2]) <= _MOST_SHARDS:
         raise UsageError(f"--shard takes I/N with I from 1 to N, such as 2/4, not {text!r}.")
     return int(found[1]), int(found[2])
-
-
-def plan_hash(nodeids: Iterable[str]) -> str:
-    plan = "\0".join(sorted(set(nodeids)))
-    return hashlib.sha256(plan.encode(errors="replace")).hexdigest()
 
 
 def split(

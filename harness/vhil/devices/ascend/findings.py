@@ -4,10 +4,10 @@ import importlib.util
 import os
 from collections.abc import Mapping
 
+from vhil.core.device_plugin import Check
 from vhil.devices.ascend import ids, installation
 from vhil.devices.ascend.installation import IPC_DRIVER, IPC_TOOLKIT, is_older
 from vhil.devices.ascend.smi import Table
-from vhil.devices.protocol import Check
 
 
 def chips(table: Table, cards: tuple[int, list[int]] | None, soc_name: str | None) -> Check:

@@ -4,11 +4,11 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from vhil.core.device_plugin import Check, Device, DevicePlugin, Health
+from vhil.core.errors import MachineFault
 from vhil.devices.ascend import findings, ids, installation
 from vhil.devices.ascend.smi import Chip, Table
 from vhil.devices.ascend.tool import NpuSmi, find_npu_smi
-from vhil.devices.protocol import Check, Device, DevicePlugin, Health
-from vhil.errors import MachineFault
 
 DEVICE_NODES = Path("/dev")
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from vhil.core.device_plugin import Device
 from vhil.devices.ascend.smi import Chip, MappedChip
-from vhil.devices.protocol import Device
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 # Tells a worker that npu-smi's ids are the device nodes'. A PCIe card's id can be its slot's.

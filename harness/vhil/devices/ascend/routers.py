@@ -10,9 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from vhil.core.attach import hook
+from vhil.core.device_worker import Router, Routing, Unsupported
 from vhil.devices.ascend.ids import is_310
-from vhil.devices.worker import Router, Routing, Unsupported
-from vhil.stack.attach import hook
 
 # The newest layout first.
 _ENTRIES = (
@@ -44,7 +44,7 @@ def engine_router(chip: str) -> Router:
 def _through_factory(
     create: Callable[..., Any], routing: Routing, logits: Any, bias: Any
 ) -> tuple[Any, Any]:
-    from vhil.stack.routers import routing_arguments
+    from vhil.child.routers import routing_arguments
 
     router = create(global_num_experts=routing.experts, **routing_arguments(routing, bias))
     # The layer calls the inner method, where there is one.
@@ -56,7 +56,7 @@ def _through_factory(
 def _through_selector(
     select: Callable[..., Any], routing: Routing, logits: Any, bias: Any
 ) -> tuple[Any, Any]:
-    from vhil.stack.routers import routing_arguments
+    from vhil.child.routers import routing_arguments
 
     # In the layouts before 0.13, the model scales the layer's output instead.
     scales = select.__module__.endswith(".fused_moe.experts_selector")

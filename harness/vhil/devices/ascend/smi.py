@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from vhil.core.errors import MachineFault
 from vhil.devices.limits import excerpt
-from vhil.errors import MachineFault
 
 _MEMORY = re.compile(r"(\d+)\s*/\s*(\d+)$")
 _ADVICE_BY_SYMPTOM = {

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from vhil.core.errors import MachineFault
 from vhil.devices.ascend import smi
 from vhil.devices.ascend.ids import VISIBLE
 from vhil.devices.limits import NoAnswer, excerpt, run_tool
-from vhil.errors import MachineFault
 
 T = TypeVar("T")
 

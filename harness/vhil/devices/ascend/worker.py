@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from vhil.core.attach import hook
+from vhil.core.device_plugin import Device
+from vhil.core.device_worker import DeviceWorker, Router
+from vhil.core.errors import MachineFault
 from vhil.devices.ascend import ids, routers
-from vhil.devices.protocol import Device
-from vhil.devices.worker import DeviceWorker, Router
-from vhil.errors import MachineFault
-from vhil.stack.attach import hook
 
 # Importing it starts CANN's runtime, which reads the visibility variable then and never again.
 _STARTS_THE_RUNTIME = "vllm_ascend.vllm_ascend_C"

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 
+from vhil.core.device_plugin import Device, DevicePlugin
 from vhil.devices.cpu import verl_adaptations, vllm_adaptations
-from vhil.devices.protocol import Device, DevicePlugin
 
 # Two ranks run, if slowly, on one core; more than eight is more than any test asks for.
 _FEWEST, _MOST = 2, 8

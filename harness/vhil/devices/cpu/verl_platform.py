@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 import torch
 
-from vhil.stack.attach import hook
+from vhil.core.attach import hook
 
 PlatformBase: Any = hook("verl.plugin.platform.platform_base:PlatformBase")
 PlatformRegistry: Any = hook("verl.plugin.platform.platform_manager:PlatformRegistry")

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
+from vhil.core.attach import hook, member
 from vhil.process.hooks import after_import
-from vhil.stack.attach import hook, member
 
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 ADAPTATIONS = {

@@ -9,10 +9,10 @@ from typing import Any
 
 import psutil
 
+from vhil.core.attach import hook
+from vhil.core.device_plugin import Device
+from vhil.core.device_worker import DeviceWorker, Router, Routing, Unsupported
 from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
-from vhil.devices.protocol import Device
-from vhil.devices.worker import DeviceWorker, Router, Routing, Unsupported
-from vhil.stack.attach import hook
 
 _ROUTERS = (
     "vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter",
@@ -57,7 +57,7 @@ def _portable_grouped_topk(routing: Routing, logits: Any, bias: Any) -> tuple[An
     """The plain-torch router that accelerators fall back on, which a CPU can run too."""
     import torch
 
-    from vhil.stack.routers import as_on_an_accelerator, vllm_router
+    from vhil.child.routers import as_on_an_accelerator, vllm_router
 
     if routing.groups < 2:
         raise Unsupported("it routes by groups")
@@ -69,7 +69,7 @@ def _through_function(
     select_experts: Any, routing: Routing, logits: Any, bias: Any
 ) -> tuple[Any, Any]:
     """A CPU with no router object of its own passes over vLLM's, and calls this function."""
-    from vhil.stack.routers import routing_arguments
+    from vhil.child.routers import routing_arguments
 
     weights, ids = select_experts(
         hidden_states=logits, router_logits=logits, **routing_arguments(routing, bias)

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from vhil.core.device_plugin import Check
 from vhil.devices.cuda.messages import parse_kernel_log, read_kernel_log, short_address
 from vhil.devices.cuda.nvml import Gpu, smi_complaint
 from vhil.devices.cuda.visibility import ADVICE, VISIBLE, visible
-from vhil.devices.protocol import Check
 
 
 def checks(gpus: Sequence[Gpu], inherited: str | None) -> list[Check]:

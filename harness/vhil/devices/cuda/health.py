@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from vhil.core.device_plugin import Device, DeviceEvent, DevicePlugin, Health, HealthWatch
+from vhil.core.errors import MachineFault
 from vhil.devices.cuda.messages import Report, parse_kernel_log, read_kernel_log, short_address
 from vhil.devices.cuda.nvml import Gpu, Nvml, text
-from vhil.devices.protocol import Device, DeviceEvent, DevicePlugin, Health, HealthWatch
-from vhil.errors import MachineFault
 
 _RECOVERY_ACTIONS = {1: "a GPU reset", 2: "a reboot", 3: "peer traffic to stop", 4: "a GPU reset"}
 # A faulting kernel can raise Xids without end.

@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from vhil.core.device_plugin import Check, Device, DevicePlugin, HealthWatch
+from vhil.core.errors import MachineFault
 from vhil.devices.cuda import findings
 from vhil.devices.cuda.health import CudaWatch, judge
 from vhil.devices.cuda.nvml import Gpu, Nvml, optional, smi_complaint, text
@@ -16,8 +18,6 @@ from vhil.devices.cuda.system import (
     sampler_environment,
 )
 from vhil.devices.cuda.visibility import ADVICE, VISIBLE, visible
-from vhil.devices.protocol import Check, Device, DevicePlugin, HealthWatch
-from vhil.errors import MachineFault
 
 DEVICE_NODES = Path("/dev")
 _BUS_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

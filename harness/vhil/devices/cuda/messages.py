@@ -5,8 +5,8 @@ import shutil
 from dataclasses import dataclass
 from typing import Literal
 
+from vhil.core.errors import MachineFault
 from vhil.devices.limits import excerpt, run_tool
-from vhil.errors import MachineFault
 
 # `note` is neither's fault: it follows another Xid, or reports an error that was corrected.
 XidKind = Literal["application", "note", "contained", "reset needed", "lost"]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from vhil.core.errors import MachineFault
 from vhil.devices.cuda.messages import parse_smi_error
 from vhil.devices.limits import LimitedCalls, NoAnswer, run_tool
-from vhil.errors import MachineFault
 
 T = TypeVar("T")
 

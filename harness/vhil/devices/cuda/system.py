@@ -7,7 +7,7 @@ import os
 import shutil
 from pathlib import Path
 
-from vhil.devices.protocol import Check
+from vhil.core.device_plugin import Check
 
 _PIDFD_GETFD = 438  # The same on every architecture.
 _PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from vhil.core.device_plugin import Device
+from vhil.core.device_worker import DeviceWorker
+from vhil.core.errors import MachineFault, UsageError
 from vhil.devices.cuda.visibility import VISIBLE
-from vhil.devices.protocol import Device
-from vhil.devices.worker import DeviceWorker
-from vhil.errors import MachineFault, UsageError
 
 
 class CudaWorker(DeviceWorker):

@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
+from vhil.core.attach import hook, member
 from vhil.process.hooks import after_import
-from vhil.stack.attach import hook, member
 
 _FUSED_MOE = "vllm.model_executor.layers.fused_moe"
 _QUANTISED_OPERATORS = (

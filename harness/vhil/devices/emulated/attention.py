@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from vhil.core.attach import hook, member
 from vhil.devices.emulated.graphs import check_access, kernel
-from vhil.stack.attach import hook, member
 
 
 def make_capturable(backend: Any) -> None:

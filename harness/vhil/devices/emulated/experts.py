@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from vhil.core.attach import hook
 from vhil.devices.emulated.graphs import check_access, kernel
-from vhil.stack.attach import hook
 
 _ORACLE = "vllm.model_executor.layers.fused_moe.oracle.unquantized"
 _NOT_ON_THIS_RANK = -1

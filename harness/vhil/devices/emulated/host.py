@@ -3,9 +3,9 @@
 from dataclasses import replace
 from types import MappingProxyType
 
+from vhil.core.device_plugin import EMULATION, Check, Device
 from vhil.devices.cpu.host import CpuPlugin
 from vhil.devices.emulated import adaptations
-from vhil.devices.protocol import EMULATION, Check, Device
 
 _EMULATED = {"graphs", "device_ipc", "sleep", "deep_sleep", "expert_parallel", "mla"}
 

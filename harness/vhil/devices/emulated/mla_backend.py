@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from vhil.core.attach import hook
 from vhil.devices.emulated.mla import attend
-from vhil.stack.attach import hook
 
 _MLA = "vllm.v1.attention.backends.mla"
 _Backend: Any = hook(f"{_MLA}.triton_mla:TritonMLABackend")

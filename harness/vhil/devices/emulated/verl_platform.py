@@ -1,7 +1,7 @@
 """The emulated device as a verl platform, which verl imports through an environment variable."""
 
+from vhil.child.context import current
 from vhil.devices.cpu.verl_platform import CpuPlatform, HostModule, PlatformRegistry
-from vhil.stack.context import current
 
 
 class _DeviceModule(HostModule):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vhil.stack.attach import hook
+from vhil.core.attach import hook
 
 _CpuPlatform: Any = hook("vllm.platforms.cpu:CpuPlatform")
 # What the CPU platform overrules, and a device leaves as it was asked for.

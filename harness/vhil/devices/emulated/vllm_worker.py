@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from vhil.core.attach import hook, member
 from vhil.devices.emulated.graphs import kernel
 from vhil.devices.emulated.memory import get_memory_info
-from vhil.stack.attach import hook, member
 
 _WORKERS = "vllm.v1.worker"
 _CpuWorker: Any = hook(f"{_WORKERS}.cpu_worker:CPUWorker")

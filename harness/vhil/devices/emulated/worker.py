@@ -3,10 +3,10 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from vhil.core.attach import hook
+from vhil.core.device_worker import DeviceWorker, Router
+from vhil.core.errors import UsageError
 from vhil.devices.cpu.worker import CpuWorker
-from vhil.devices.worker import DeviceWorker, Router
-from vhil.errors import UsageError
-from vhil.stack.attach import hook
 
 
 class EmulatedWorker(CpuWorker):

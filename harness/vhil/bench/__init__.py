@@ -1,5 +1,0 @@
-"""The supervisor's side of a test: leases, children, engines and models. It needs no pytest."""
-
-from vhil.bench.bench import Bench
-
-__all__ = ["Bench"]

@@ -1,0 +1,37 @@
+"""Tells which of vLLM's two model runners a worker uses."""
+
+from typing import Any
+
+from vhil.child.context import current
+from vhil.core.attach import member
+from vhil.core.engine_spec import Runner
+from vhil.process.hooks import after_import
+from vhil.process.startup import hand_down
+
+_NOTE = "model-runner.txt"
+
+
+def runner_of(worker: Any) -> Runner:
+    return "v2" if getattr(worker, "use_v2_model_runner", False) else "v1"
+
+
+def note_runner() -> None:
+    """For workers with no extension of vhil's, in this process and in all that it starts."""
+    hand_down(note_runner)
+
+    @after_import("vllm.v1.worker.worker_base")
+    def patch(module: Any) -> None:
+        wrapper = member(module, "WorkerWrapperBase")
+        initialize = member(wrapper, "init_device")
+
+        def init_device(self: Any) -> Any:
+            result = initialize(self)
+            (current().log_dir / _NOTE).write_text(runner_of(self.worker))
+            return result
+
+        wrapper.init_device = init_device
+
+
+def noted_runner() -> str | None:
+    note = current().log_dir / _NOTE
+    return note.read_text() if note.exists() else None

@@ -1,0 +1,144 @@
+"""Watches one of vLLM's workers from the inside, without changing what it computes."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vhil.child.context import current
+from vhil.child.digests import digest
+from vhil.child.model_runner import runner_of
+from vhil.child.replays import count_replays
+from vhil.core.attach import hook, member, missing
+from vhil.core.engine_spec import Activity, Startup
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Calls to the method now go to `wrapper(method, *args, **kwargs)`."""
+    method = member(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+
+
+class Observer:
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+        self.activity = Activity()
+        self.capture_bytes = 0
+        self._counting_replays = False
+        if hasattr(worker, "compile_or_warm_up_model"):
+            around(worker, "compile_or_warm_up_model", self._warm_up)
+
+    def attach(self) -> Startup:
+        """Called once the engine is up: compiled code then never sees the hooks on its layers."""
+        around(self.worker, "execute_model", self._step)
+        around(self.worker, "execute_dummy_batch", self._dummy_batch)
+        self._start_counting_replays()
+        layers = [m for m in model_of(self.worker).modules() if _is_decoder_layer(m)]
+        if not layers:
+            raise missing("decoder layer that vhil can recognise in this model")
+        for layer in layers:
+            layer.register_forward_pre_hook(self._count_eager_layer)
+        compilation = self.worker.vllm_config.compilation_config
+        graph_mode = member(compilation, "cudagraph_mode")
+        return Startup(
+            pid=os.getpid(),
+            graphs_traced=torch._dynamo.utils.counters["stats"]["unique_graphs"],
+            graph_mode=getattr(graph_mode, "name", "NONE"),
+            capture_bytes=self.capture_bytes,
+            breakable_graphs=_uses_breakable_graphs(compilation),
+            model_runner=runner_of(self.worker),
+            share_of_experts=_share_of_experts(model_of(self.worker)),
+        )
+
+    def _start_counting_replays(self) -> None:
+        if not self._counting_replays:
+            self._counting_replays = True
+            count_replays(self._count_replay)
+
+    def _warm_up(self, warm_up: Callable[[], Any]) -> Any:
+        # Before the capture, since a breakable graph keeps each piece's bound `replay`.
+        self._start_counting_replays()
+        if hasattr(self.worker.model_runner, "capture_model"):
+            around(self.worker.model_runner, "capture_model", self._capture)
+        return warm_up()
+
+    def _capture(self, capture: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before = current().worker.memory_in_use()
+        result = capture(*args, **kwargs)
+        self.capture_bytes += current().worker.memory_in_use() - before
+        return result
+
+    def _step(self, execute: Callable[..., Any], scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        if tokens := scheduled.total_num_scheduled_tokens:
+            self.activity.steps += 1
+            self.activity.batch_sizes.add(tokens)
+        return self._pass(execute, scheduled, *args, **kwargs)
+
+    def _dummy_batch(self, execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Counted only if a model ran: a layer or a replay, or anything at all if compiled."""
+        activity = self.activity
+        replays, layers = activity.replays, activity.eager_layers
+        result = self._pass(execute, *args, **kwargs)
+        activity.dummy_replays += activity.replays - replays
+        if activity.eager_layers > layers or not self.worker.model_config.enforce_eager:
+            activity.dummy_batches += 1
+        return result
+
+    def _pass(self, execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Tells the kinds of graph apart by how many ran, which holds for any runner or vendor."""
+        before = self.activity.replays
+        result = execute(*args, **kwargs)
+        replays = self.activity.replays - before
+        self.activity.full_graph_passes += replays == 1
+        self.activity.piecewise_passes += replays > 1
+        return result
+
+    def _count_replay(self) -> None:
+        self.activity.replays += 1
+
+    def _count_eager_layer(self, layer: Any, inputs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.activity.eager_layers += 1
+
+
+def model_of(worker: Any) -> Any:
+    return member(worker, "get_model")()
+
+
+def _uses_breakable_graphs(compilation: Any) -> bool:
+    settled = getattr(compilation, "use_breakable_cudagraph", None)
+    asked = getattr(hook("vllm:envs"), "VLLM_USE_BREAKABLE_CUDAGRAPH", False)
+    return bool(asked if settled is None else settled)
+
+
+def _share_of_experts(model: Any) -> float:
+    for layer in model.modules():
+        if hasattr(layer, "w13_weight") and hasattr(layer, "global_num_experts"):
+            return float(len(layer.w13_weight) / layer.global_num_experts)
+    return 1.0
+
+
+def _is_decoder_layer(module: Any) -> bool:
+    return type(module).__name__.endswith(("DecoderLayer", "TransformerBlock", "GPT2Block"))
+
+
+def attach(worker: Any) -> Startup:
+    startup: Startup = worker.vhil_observer.attach()
+    return startup
+
+
+def activity(worker: Any, forget: bool) -> Activity:
+    so_far: Activity = worker.vhil_observer.activity
+    if forget:
+        worker.vhil_observer.activity = Activity()
+    return so_far
+
+
+def weights(worker: Any) -> dict[str, str]:
+    model = model_of(worker)
+    return {name: digest(t) for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+
+def memory(worker: Any) -> int:
+    return current().worker.memory_in_use()

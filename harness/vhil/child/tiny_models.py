@@ -1,0 +1,59 @@
+"""Seeded models in which every tensor is random."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from vhil.child.families import FAMILIES
+from vhil.child.tiny_tokenizer import EOS_ID, PAD_ID, VOCABULARY, save_tokenizer
+from vhil.core.attach import missing
+
+
+def make_tiny_model(family: str, seed: int, dtype: str, folder: Path) -> None:
+    settings = FAMILIES[family]
+    tokens = {"bos_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
+    try:
+        config = AutoConfig.for_model(**settings, **tokens, vocab_size=VOCABULARY)
+    except ValueError as error:
+        raise missing(f"{settings['model_type']} model in transformers") from error
+    save_random_model(config, seed, dtype, folder, level_bias=family == "ernie")
+    save_tokenizer(folder)
+
+
+def save_random_model(
+    config: Any, seed: int, dtype: str, folder: Path, level_bias: bool = False
+) -> None:
+    """With `level_bias`, all experts get one random correction bias, which sways no choice."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    model.to_empty(device="cpu").tie_weights()
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
+            drawn = _draw(name, tensor.shape, generator)
+            if level_bias and name.endswith("correction_bias"):
+                drawn = drawn.flatten()[0]
+            if config.model_type == "glm_moe_dsa" and name.endswith("kv_a_proj_with_mqa.weight"):
+                # transformers rotates these keys by halves and vLLM by pairs, so they are left out.
+                drawn[-config.qk_rope_head_dim :] = 0
+            tensor.copy_(drawn)
+        else:
+            tensor.zero_()
+    model.save_pretrained(folder)
+
+
+def _draw(name: str, shape: Any, generator: Any) -> Any:
+    """Scaled so that each tensor, a norm or a bias included, has a clear say in the output."""
+    normal = torch.randn(shape, generator=generator)
+    if name.endswith("bias"):
+        return normal * (0.05 if "correction" in name else 0.2)
+    if len(shape) == 1:
+        return 1 + normal.clamp(-2, 2) / 4
+    if "embed" in name:
+        return normal
+    # A sharp gate gives the last expert chosen a small weight, so a near-tie disturbs little.
+    sharp = name.endswith(("lm_head.weight", "mlp.gate.weight"))
+    return normal * shape[-1] ** -0.5 * (2 if sharp else 1)

@@ -1,0 +1,106 @@
+"""Models that a profile names: on a hub, in a folder, or as a config cut to a few layers."""
+
+import errno
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from huggingface_hub import errors, snapshot_download
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoTokenizer
+
+from vhil.child.tiny_models import save_random_model
+from vhil.core.errors import MachineFault, UsageError
+
+_BESIDE_WEIGHTS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
+_WEIGHTS = "*.safetensors"
+
+
+def download(name: str, with_weights: bool) -> Path:
+    patterns = [*_BESIDE_WEIGHTS, *[_WEIGHTS] * with_weights]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UsageError(
+            f"the hub has no model {name!r} open to this user. Check the profile, or set HF_TOKEN."
+        ) from error
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
+            raise UsageError(
+                f"cannot write the hub's cache: {error}. Set HF_HOME to another folder."
+            ) from error
+        raise MachineFault(
+            f"cannot fetch {name} from the model hub: {type(error).__name__}. "
+            'If this runner has no hub, say so in its profile: without = ["hub"].'
+        ) from error
+
+
+@contextmanager
+def _blaming(source: Path) -> Iterator[None]:
+    """Neither vLLM nor verl runs inside this, so what fails is the model or its files."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        kind = MachineFault if "No space left" in reason else UsageError
+        raise kind(f"cannot use the model in {source}: {reason} Check the profile.") from error
+
+
+def check(source: Path, trust_remote_code: bool) -> None:
+    with _blaming(source):
+        AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        for shard in source.glob(_WEIGHTS):
+            safe_open(shard, "pt")
+
+
+def cut(source: Path, layers: int, seed: int, dtype: str, folder: Path) -> None:
+    """The source's architecture with fewer layers, and random weights."""
+    with _blaming(source):
+        _cut(source, layers, seed, dtype, folder)
+
+
+def perturb(source: Path, seed: int, folder: Path) -> None:
+    """The source with every tensor moved, as if by training."""
+    with _blaming(source):
+        _perturb(source, seed, folder)
+
+
+def _cut(source: Path, layers: int, seed: int, dtype: str, folder: Path) -> None:
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    for name, value in vars(config).items():
+        if name.endswith("_types") and isinstance(value, list):
+            setattr(config, name, value[: layers - 1] + value[-1:])
+    config.num_hidden_layers = layers
+    # The last layer stays an MoE layer in a model that starts with dense ones.
+    for name in ("first_k_dense_replace", "moe_layer_start_index", "moe_layer_end_index"):
+        if isinstance(getattr(config, name, None), int):
+            setattr(config, name, min(getattr(config, name), layers - 1))
+    vars(config).pop("quantization_config", None)
+    _copy_beside_weights(source, folder)
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    save_random_model(config, seed, dtype, folder)
+
+
+def _perturb(source: Path, seed: int, folder: Path) -> None:
+    _copy_beside_weights(source, folder)
+    for shard in source.glob(_WEIGHTS):
+        tensors = load_file(shard)
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point():
+                generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
+                size = float(tensor.float().square().mean().sqrt()) or 1.0
+                noise = torch.randn(tensor.shape, generator=generator) * size / 5
+                tensors[name] = (tensor.float() + noise).to(tensor.dtype)
+        save_file(tensors, folder / shard.name, metadata={"format": "pt"})
+
+
+def _copy_beside_weights(source: Path, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for pattern in _BESIDE_WEIGHTS:
+        for path in source.glob(pattern):
+            shutil.copyfile(path, folder / path.name)

@@ -1,1 +1,0 @@
-"""Tools that say what broke."""

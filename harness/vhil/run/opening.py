@@ -1,0 +1,73 @@
+"""Describes the machine and the stack, and checks them, before any test runs."""
+
+import platform
+from datetime import datetime, timezone
+
+from vhil.core.errors import ExitCode, VhilError
+from vhil.core.packages import stack_packages
+from vhil.core.records import DeviceRecord, Problem, RunInfo
+from vhil.core.secrets import redact_arguments
+from vhil.doctor import quick_checks
+from vhil.profiles.choose import Target
+from vhil.run.settings import Settings
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def describe_run(target: Target, settings: Settings) -> RunInfo:
+    requires = target.profile.requires
+    suites = requires.suites + (requires.nightly_suites if settings.tier == "nightly" else [])
+    needed = suites
+    if (affected := settings.affected_suites) is not None:
+        needed = [suite for suite in affected if suite in {*suites, *settings.whole_suites}]
+    whole = [] if settings.pytest_arguments else settings.whole_suites
+    return RunInfo(
+        target=target.name,
+        command=redact_arguments(settings.command),
+        tier=settings.tier,
+        started=now(),
+        required_suites=[suite for suite in needed if suite in whole],
+        profile_suites=suites,
+        needed_suites=needed,
+        warnings=list(settings.notes),
+        selection_reasons=settings.selection_reasons,
+        host=platform.node(),
+        python=platform.python_version(),
+        dtype=target.dtype,
+        emulation=target.profile.device if target.plugin.emulation else None,
+        packages=stack_packages(target.profile.environment.get("PYTHONPATH")),
+        adaptations=dict(target.plugin.adaptations),
+        measurement_limits=target.profile.measurement_limits,
+    )
+
+
+def inspect_machine(target: Target, info: RunInfo) -> None:
+    """Fills in the devices. Whatever should stop the run goes into `info.problems`."""
+    try:
+        devices = target.plugin.devices()
+        info.driver = target.plugin.versions()
+        info.capabilities = sorted(target.capabilities)
+        checks = quick_checks(target.plugin, devices, info.packages)
+    except VhilError as error:
+        info.problems.append(Problem(message=str(error), exit_code=error.exit_code))
+        return
+    info.devices = [DeviceRecord.model_validate(device, from_attributes=True) for device in devices]
+    for check in checks:
+        finding = f"{check.name}: {check.detail.rstrip('.')}. {check.advice}".strip()
+        if check.status == "fail":
+            info.problems.append(Problem(message=finding, exit_code=ExitCode.MACHINE))
+        elif check.status == "warn":
+            info.warnings.append(finding)
+
+    requires, usable = target.profile.requires, sum(device.usable for device in devices)
+    wanted = f"the profile {target.name} requires"
+    if usable < requires.devices:
+        message = f"{wanted} {requires.devices} device(s); {usable} of {len(devices)} are healthy"
+        unfit = len(devices) >= requires.devices
+        code = ExitCode.MACHINE if unfit else ExitCode.REGRESSION
+        info.problems.append(Problem(message=message, exit_code=code))
+    if lacking := sorted(set(requires.capabilities) - target.capabilities):
+        message = f"{wanted} {', '.join(lacking)}, which this machine lacks"
+        info.problems.append(Problem(message=message, exit_code=ExitCode.REGRESSION))

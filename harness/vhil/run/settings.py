@@ -1,0 +1,61 @@
+"""What `vhil run` tells the pytest plugin."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from vhil.core.records import RunInfo
+from vhil.profiles.schema import Profile
+
+Tier = Literal["premerge", "nightly"]
+
+
+class Settings(BaseModel):
+    report_dir: Path
+    target: str | None = None
+    tier: Tier = "premerge"
+    command: list[str] = []
+    managed: bool = False
+    """`vhil run` started this pytest, and will write the reports and the closing text."""
+    suites: list[str] = []
+    """The built-in suites that were selected, wholly or in part."""
+    whole_suites: list[str] = []
+    affected_suites: list[str] | None = None
+    """With `--changed`, all the built-in suites that the change calls for."""
+    pytest_arguments: list[str] = []
+    ray: str | None = None
+    notes: list[str] = []
+    selection_reasons: list[str] = []
+    seed: int = 0
+    shuffle: int | None = None
+    reruns: int = 0
+    cold: bool = False
+    shard: tuple[int, int] = (1, 1)
+    durations: dict[str, float] = {}
+    call_seconds: float | None = None
+    """In place of the profile's."""
+    hooks: list[str] = []
+    """Start-up hooks for every child, beside the device plugin's. `vhil prove` injects here."""
+    dealt: bool = False
+    """This pytest is on a node of a cluster, and runs only the tests that it is dealt."""
+    profile: Profile | None = None
+    """In place of the file that `target` names, which a node of a cluster does not have."""
+    granted: list[str] | None = None
+    """The uids of the only devices that may be leased: those that Ray gave."""
+    listing: bool = False
+    """This pytest only lists the tier's tests."""
+    mailbox: Path | None = None
+    """Where to post facts for `run.json`. With none, this pytest holds the folder and writes it."""
+    info: RunInfo | None = None
+    """As the run opened."""
+    logs: Path | None = None
+
+    def encode(self) -> bytes:
+        # Not pydantic's JSON, which cannot hold a path that is not UTF-8.
+        return json.dumps(self.model_dump(), default=str).encode()
+
+    @classmethod
+    def decode(cls, content: bytes | str) -> "Settings":
+        return cls.model_validate(json.loads(content))

@@ -1,0 +1,5 @@
+"""The supervisor's side of a test: leases, children, engines and models. It needs no pytest."""
+
+from vhil.supervisor.bench import Bench
+
+__all__ = ["Bench"]

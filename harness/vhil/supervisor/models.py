@@ -1,0 +1,137 @@
+"""The models that tests ask for by role, made once and cached."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from vhil.child.families import FAMILIES
+from vhil.core.errors import UsageError
+from vhil.core.locations import PACKAGE, cache_dir, cache_error
+from vhil.core.reading import open_input, read_within
+from vhil.core.spelling import suggest
+from vhil.profiles.schema import Models as Roles
+from vhil.profiles.schema import ModelSource
+from vhil.supervisor.bench import Bench
+
+_MAKERS = ("families.py", "tiny_models.py", "tiny_tokenizer.py", "user_models.py")
+_USER_MODELS = "vhil.child.user_models"
+_MOST_CONFIG_MEGABYTES = 16
+
+
+@dataclass(frozen=True)
+class Model:
+    role: str
+    path: Path
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """With the language model's own keys on top, where the model has other parts too."""
+    path = folder / "config.json"
+    try:
+        with open_input(path) as stream:
+            config = json.loads(read_within(stream, str(path), _MOST_CONFIG_MEGABYTES, seconds=5))
+        own = {"architectures": {**config}.get("architectures")}
+        return {**config, **(config.get("text_config") or {}), **own}
+    except (FileNotFoundError, NotADirectoryError):
+        problem = f"the model folder {folder} has no config.json"
+    except OSError as error:
+        problem = f"cannot read {path}: {error.strerror}"
+    except (ValueError, TypeError, RecursionError):
+        problem = f"{path} is not a JSON object"
+    raise UsageError(f"{problem}. Check the profile.")
+
+
+class Models:
+    """Two seeds of one role have the same architecture, and no tensor in common."""
+
+    def __init__(self, bench: Bench, run_seed: int) -> None:
+        self._bench = bench
+        self._run_seed = run_seed
+
+    def dense(self, seed: int = 0) -> Model:
+        return self.get("dense", seed)
+
+    def moe(self, seed: int = 0) -> Model:
+        return self.get("moe", seed)
+
+    def get(self, role: str, seed: int = 0) -> Model:
+        if role not in (roles := {*FAMILIES, *Roles.model_fields}):
+            raise UsageError(f"no model has the role {role!r}. {suggest(role, roles)}")
+        source: ModelSource | None = getattr(self._bench.target.profile.models, role, None)
+        drawn, dtype = 1000 * self._run_seed + seed, self._bench.target.dtype
+        if source is None:
+            path = self._made(role, "vhil.child.tiny_models:make_tiny_model", role, drawn, dtype)
+        elif source.layers:
+            original = self._fetch(source)
+            path = self._made(role, f"{_USER_MODELS}:cut", original, source.layers, drawn, dtype)
+        elif seed:
+            path = self._made(role, f"{_USER_MODELS}:perturb", self._fetch(source), drawn)
+        else:
+            path = self._fetch(source)
+        config = read_config(path)
+        origin = f"{source.hub or source.path}" if source else "tiny"
+        cut = ", cut and with random weights" if source and source.layers else ""
+        name = (
+            f"{role}, seed {drawn}: {origin} ({config.get('model_type')}, "
+            f"{config.get('num_hidden_layers', config.get('n_layer', '?'))} layers{cut})"
+        )
+        if name not in (named := self._bench.trial.record.models):
+            named.append(name)
+        return Model(role, path)
+
+    def _fetch(self, source: ModelSource) -> Path:
+        if source.path is None:
+            download = f"{_USER_MODELS}:download"
+            return Path(self._bench.run_on_host(download, source.hub, not source.layers))
+        folder = Path(source.path)
+        read_config(folder)
+        if not source.layers and not any(folder.glob("*.safetensors")):
+            raise UsageError(f"the model folder {folder} has no *.safetensors. Check the profile.")
+        return folder
+
+    def _made(self, role: str, maker: str, *args: Any) -> Path:
+        recipe = repr((maker, [_identity(arg) for arg in args], _makers_fingerprint()))
+        folder = (
+            cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
+        )
+        _fill_once(folder, lambda draft: self._bench.run_on_host(maker, *args, draft))
+        return folder
+
+
+def _fill_once(folder: Path, fill: Callable[[Path], object]) -> None:
+    """The folder appears whole or not at all, whoever else is making it or was killed doing so."""
+    try:
+        if folder.exists():
+            return
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                draft = folder.with_suffix(".draft")
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()  # Here, where a failure is plainly the cache's.
+                fill(draft)
+                draft.rename(folder)
+    except OSError as error:
+        raise cache_error(error, folder.parent, "VHIL_CACHE_DIR") from None
+
+
+def _identity(argument: Any) -> object:
+    if not isinstance(argument, Path):
+        return argument
+    return [
+        (str(file), file.stat().st_mtime_ns) for file in sorted(argument.glob("*")) if file.exists()
+    ]
+
+
+@cache
+def _makers_fingerprint() -> str:
+    source = b"".join((PACKAGE / "child" / name).read_bytes() for name in _MAKERS)
+    return f"{hashlib.sha256(source).hexdigest()} {version('transformers')}"

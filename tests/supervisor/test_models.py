@@ -1,0 +1,90 @@
+"""The models that vhil makes, through a real child."""
+
+import json
+import struct
+
+import numpy as np
+import pytest
+
+from vhil.core.errors import UsageError
+from vhil.core.generation import Generation
+from vhil.profiles.choose import resolve_target
+from vhil.profiles.schema import ModelSource
+from vhil.supervisor import Bench
+from vhil.supervisor.models import Models
+from vhil.supervisor.reference import ModelReference
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VHIL_CACHE_DIR", str(folder / "cache"))
+        bench = Bench(resolve_target("cpu-bf16"), folder / "logs")
+        yield bench
+        bench.close()
+
+
+@pytest.fixture
+def models_from(bench, monkeypatch):
+    def models(**source):
+        roles = bench.target.profile.models
+        monkeypatch.setitem(vars(roles), "dense", ModelSource(**source))
+        return Models(bench, 0)
+
+    return models
+
+
+def tensors(model):
+    raw = (model.path / "model.safetensors").read_bytes()
+    [length] = struct.unpack("<Q", raw[:8])
+    header, data = json.loads(raw[8 : 8 + length]), raw[8 + length :]
+    header.pop("__metadata__", None)
+    return {name: data[slice(*entry["data_offsets"])] for name, entry in header.items()}
+
+
+def assert_no_tensor_in_common(first, second):
+    ours, theirs = tensors(first), tensors(second)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if ours[name] == theirs[name]] == []
+
+
+@pytest.mark.parametrize("role", ["dense", "tied", "moe", "shared_experts", "ernie"])
+def test_two_seeds_share_no_tensor(bench, role):
+    models = Models(bench, 0)
+
+    assert_no_tensor_in_common(models.get(role), models.get(role, seed=1))
+
+
+@pytest.mark.parametrize("role", ["mla", "sparse_attention"])
+def test_the_reference_runs_the_models_that_only_accelerators_serve(bench, role):
+    ids = np.tile(np.arange(8), (3, 1))
+    generation = Generation(list(range(20, 40)), [1, 2, 3], ids, np.zeros(ids.shape), 3)
+
+    [expected] = ModelReference(bench, Models(bench, 0).get(role)).expect([generation])
+
+    assert (expected.logprobs <= expected.best[:, None]).all()
+    assert 1e-4 < np.abs(expected.rounding).max() < 0.5
+
+
+def test_a_folder_is_used_as_it_is_and_moved_for_another_seed(bench, models_from):
+    original = Models(bench, 0).moe()
+    models = models_from(path=str(original.path))
+
+    assert models.dense().path == original.path
+    assert_no_tensor_in_common(original, models.dense(seed=1))
+
+
+def test_a_config_is_cut_and_keeps_an_moe_layer(bench, models_from):
+    original = Models(bench, 0).get("shared_experts")
+
+    cut = models_from(path=str(original.path), layers=1).dense()
+
+    assert "model.layers.0.mlp.experts.0.up_proj.weight" in tensors(cut)
+    assert not any("layers.1." in name for name in tensors(cut))
+    assert (cut.path / "tokenizer.json").exists()
+
+
+def test_a_folder_without_a_model_is_named(models_from, tmp_path):
+    with pytest.raises(UsageError, match=r"has no config\.json"):
+        models_from(path=str(tmp_path)).dense()
