@@ -1,0 +1,1 @@
+"""The public API for code that runs in a child: workloads and faults."""
