@@ -1,4 +1,4 @@
-"""Takes leases until it is killed. Each is witnessed by a lock that the desk knows nothing of."""
+"""Takes leases until it is killed. Each is witnessed by a lock that the queue knows nothing of."""
 
 import fcntl
 import os
@@ -8,18 +8,18 @@ import time
 from pathlib import Path
 
 from vhil.core.device_plugin import Device
-from vhil.devices.leases import LeaseDesk
+from vhil.devices.leases import LeaseQueue
 from vhil.process.linux import die_with_parent
 
 DEVICES = [Device(f"dev{index}", index, "card") for index in range(8)]
 
 
 def lease_forever(folder):
-    desk, draw = LeaseDesk(folder / "leases", lambda: DEVICES), random.Random(os.getpid())
+    queue, draw = LeaseQueue(folder / "leases", lambda: DEVICES), random.Random(os.getpid())
     journal = os.open(folder / "journal", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     while True:
         count = draw.randint(1, 8)
-        lease = desk.acquire(count, "stress", 200, lambda message: None)
+        lease = queue.acquire(count, "stress", 200, lambda message: None)
         assert len({device.uid for device in lease.devices}) == count
         witnesses = [(folder / device.uid).open("a") for device in lease.devices]
         for witness in witnesses:

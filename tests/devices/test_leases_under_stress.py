@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 from devices import lessee
-from vhil.devices.leases import LeaseDesk
+from vhil.devices.leases import LeaseQueue
 
 
 def test_no_device_is_held_twice_or_lost_under_random_kills(tmp_path):
@@ -13,6 +13,6 @@ def test_no_device_is_held_twice_or_lost_under_random_kills(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     assert int(done.stdout) > 50
     assert set((tmp_path / "journal").read_text()) == set("12345678")
-    desk = LeaseDesk(tmp_path / "leases", lambda: lessee.DEVICES)
-    assert len(desk.acquire(8, "afterwards", 0, print).devices) == 8
+    queue = LeaseQueue(tmp_path / "leases", lambda: lessee.DEVICES)
+    assert len(queue.acquire(8, "afterwards", 0, print).devices) == 8
     assert not list((tmp_path / "leases").glob("*.ticket"))

@@ -9,7 +9,7 @@ import pytest
 from devices.standins import Card, Npu, board, info_table
 from vhil.cli.main import main
 from vhil.doctor import examination, kernel
-from vhil.supervisor import Bench
+from vhil.supervisor import Supervisor
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_a_stack_that_cannot_run_a_kernel_is_unfit(machine, doctor, profile, tor
 def test_a_bad_result_or_a_fault_during_the_kernel_is_unfit(
     machine, monkeypatch, doctor, profile, error, xid, named
 ):
-    class Faulty(Bench):
+    class Faulty(Supervisor):
         def run(self, function, left, right):
             self.start("kernel")
             machine.nvml.raise_xid(card, xid)
@@ -126,7 +126,7 @@ def test_a_bad_result_or_a_fault_during_the_kernel_is_unfit(
             return product
 
     machine.nvml.install(card := Card("GPU-a"))
-    monkeypatch.setattr(kernel, "Bench", Faulty)
+    monkeypatch.setattr(kernel, "Supervisor", Faulty)
     report, checks = doctor(profile("cuda"))
     assert not report["fit"]
     assert named in checks["kernel"]["detail"]

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 
 from vhil.core.records import Cause, DeviceRecord, Package, PlannedTest, Problem, Result, RunInfo
 from vhil.fleet.cluster import Member
+from vhil.fleet.collector import ResultCollector
 from vhil.fleet.dispatch import dispatch
 from vhil.fleet.jobs import Job
-from vhil.fleet.ledger import Ledger
-from vhil.fleet.messages import Entry, Lost, News, Parcel, Placement
+from vhil.fleet.messages import Entry, Lost, Placement, SuiteBundle, TaskUpdate
 from vhil.fleet.survey import survey
 from vhil.profiles.schema import Limits
 from vhil.results.folder import encode, read_results
@@ -68,39 +68,39 @@ class ScriptedTask:
         self.cluster.begun.append(self)
         self.cluster.peak = max(self.cluster.peak, sum(t.running for t in self.cluster.begun))
         if self.machine.problem:
-            return News(info=self._info(), status=1)
+            return TaskUpdate(info=self._info(), status=1)
         entries = [
             Entry(c.name, c.group or c.name, *c.devices, self._capable(c), "")
             for c in self.cluster.cases
         ]
-        return News(manifest=entries, info=self._info())
+        return TaskUpdate(manifest=entries, info=self._info())
 
     def run(self, nodeids):
         self.queue = [case for name in nodeids for case in self.cluster.cases if case.name == name]
-        return self.news()
+        return self.update()
 
     def finish(self):
         self.status = self.status or 0
-        return self.news()
+        return self.update()
 
-    def news(self):
+    def update(self):
         if self.status is not None:
             self.running = False
-            return News(info=self._info(finished="now"), status=self.status)
+            return TaskUpdate(info=self._info(finished="now"), status=self.status)
         case = self.queue.pop(0)
         fits = self._capable(case) and case.devices[0] <= self.machine.devices
         outcome = case.does(self) if fits else "skipped"
         if isinstance(outcome, Lost):
             return outcome
         if isinstance(outcome, int):
-            return News(info=self._info(), status=outcome)
+            return TaskUpdate(info=self._info(), status=outcome)
         self.status = 1 if outcome == "infra" else self.status
         cause = Cause(kind="machine", line="it went bad") if outcome == "infra" else None
         evidence = {"task": self.cluster.begun.index(self), "devices": self.order.devices}
         result = Result(
             nodeid=case.name, suite="s", outcome=outcome, cause=cause, evidence=evidence
         )
-        return News(results=[encode(result)])
+        return TaskUpdate(results=[encode(result)])
 
     def _capable(self, case):
         return not case.needs or case.needs in self.machine.capabilities
@@ -130,9 +130,9 @@ class ScriptedCluster:
     def run(self, most_tasks=None, **limits):
         """Returns the gate's verdict."""
         folder, mailbox = self.folder / "t", Mailbox(self.folder / "mailbox")
-        ledger = Ledger(folder, RunInfo(target="t"), folder / "logs", mailbox)
-        settings, parcel = Settings(report_dir=self.folder), Parcel([], [], {}, "/")
-        job = Job("t", self.resource, Limits(**limits), settings, parcel, ledger)
+        collector = ResultCollector(folder, RunInfo(target="t"), folder / "logs", mailbox)
+        settings, bundle = Settings(report_dir=self.folder), SuiteBundle([], [], {}, "/")
+        job = Job("t", self.resource, Limits(**limits), settings, bundle, collector)
         survey(self, [job])
         dispatch(self, [job], most_tasks)
         mailbox.deliver(info := RunInfo(target="t"))

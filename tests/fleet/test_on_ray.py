@@ -90,7 +90,8 @@ def supervised(rig):
     for process in rig.processes():
         try:
             if any(
-                word in " ".join(process.cmdline()) for word in ("vhil.", "ray::Task", "wait_in")
+                word in " ".join(process.cmdline())
+                for word in ("vhil.", "ray::NodeRunner", "wait_in")
             ):
                 found.append(process)
         except psutil.Error:

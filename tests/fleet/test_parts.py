@@ -1,4 +1,4 @@
-"""Addresses, parcels and logs, with no cluster."""
+"""Addresses, bundles and logs, with no cluster."""
 
 import socket
 import subprocess
@@ -10,10 +10,11 @@ from vhil.cli.main import main
 from vhil.core.errors import UsageError
 from vhil.core.locations import SUITES
 from vhil.core.records import RunInfo
-from vhil.fleet import outbox, parcel
+from vhil.fleet import outbox
+from vhil.fleet import suite_bundle as bundle
 from vhil.fleet.address import parse_address
-from vhil.fleet.ledger import Ledger
-from vhil.fleet.task import in_order
+from vhil.fleet.collector import ResultCollector
+from vhil.fleet.node_runner import in_order
 from vhil.fleet.versions import differences
 from vhil.results.folder import read_target
 
@@ -68,7 +69,7 @@ def test_each_version_that_differs_is_named():
     ]
 
 
-def test_a_parcel_holds_the_suite_and_no_secret_or_environment(tmp_path, monkeypatch):
+def test_a_bundle_holds_the_suite_and_no_secret_or_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sent = ["conftest.py", "mine/data/a.json", "mine/test_it.py"]
     for name in [*sent, "other.py", "mine/.env", "mine/.git/config", "mine/env/pyvenv.cfg"]:
@@ -76,8 +77,8 @@ def test_a_parcel_holds_the_suite_and_no_secret_or_environment(tmp_path, monkeyp
         (tmp_path / name).write_text(name)
     (tmp_path / "mine" / "loop").symlink_to(tmp_path / "mine")
 
-    packed = parcel.pack([f"{tmp_path}/mine/test_it.py::test_a[x//y]", str(SUITES / "device")], [])
-    folder, paths = parcel.unpack(packed, tmp_path / "node")
+    packed = bundle.pack([f"{tmp_path}/mine/test_it.py::test_a[x//y]", str(SUITES / "device")], [])
+    folder, paths = bundle.unpack(packed, tmp_path / "node")
 
     assert sorted(file.read_text() for file in folder.rglob("*") if file.is_file()) == sent
     assert paths == [f"{folder}/mine/test_it.py::test_a[x//y]", str(SUITES / "device")]
@@ -88,7 +89,7 @@ def test_a_suite_that_is_too_large_is_refused(tmp_path):
         file.truncate(33 << 20)
 
     with pytest.raises(UsageError, match=r"too large to send.*weights"):
-        parcel.pack([str(tmp_path)], [])
+        bundle.pack([str(tmp_path)], [])
 
 
 def test_logs_arrive_whole_in_pieces_and_when_rewritten(tmp_path, monkeypatch):
@@ -96,14 +97,14 @@ def test_logs_arrive_whole_in_pieces_and_when_rewritten(tmp_path, monkeypatch):
     log = tmp_path / "node" / "logs" / "test" / "engine.log"
     log.parent.mkdir(parents=True)
     box, here = outbox.Outbox(tmp_path / "node"), tmp_path / "here"
-    ledger = Ledger(here, RunInfo(target="t"), here / "logs", mailbox=None)
+    collector = ResultCollector(here, RunInfo(target="t"), here / "logs", mailbox=None)
 
     for content in (b"", b"a first line\n", b"a first line\n\xff and more", b"anew"):
         log.write_bytes(content)
         caught_up = False
         while not caught_up:
             pieces, caught_up = box.logs()
-            ledger.store_logs("a/1", pieces)
+            collector.store_logs("a/1", pieces)
         assert (tmp_path / "here/logs/a/1/test/engine.log").read_bytes() == content
 
 

@@ -12,7 +12,7 @@ from vhil.core.attach import reinterpreted
 from vhil.core.errors import UsageError
 from vhil.process.failures import ChildRaised
 from vhil.profiles.choose import resolve_target
-from vhil.supervisor import Bench
+from vhil.supervisor import Supervisor
 from vhil.supervisor.engine import specify
 from vhil.supervisor.fit import blaming_the_profile, require_kept
 from vhil.supervisor.models import Models
@@ -22,28 +22,30 @@ Skipped = pytest.skip.Exception
 
 @pytest.fixture
 def set_up(tmp_path, monkeypatch):
-    """A bench whose `dense` model is a folder with this config."""
+    """A supervisor whose `dense` model is a folder with this config."""
     monkeypatch.setenv("VHIL_CACHE_DIR", str(tmp_path / "cache"))
-    benches = []
+    supervisors = []
 
     def set_up(profile="", **config):
         (tmp_path / "config.json").write_text(json.dumps(FAMILIES["dense"] | config))
         (tmp_path / "model.safetensors").touch()
         (tmp_path / "p.toml").write_text(f'extends="cpu"\nmodels.dense.path="."\n{profile}')
-        benches.append(bench := Bench(resolve_target(str(tmp_path / "p.toml")), tmp_path / "logs"))
-        bench.begin("test", 2)
-        return bench, Models(bench, 0).dense()
+        supervisors.append(
+            supervisor := Supervisor(resolve_target(str(tmp_path / "p.toml")), tmp_path / "logs")
+        )
+        supervisor.begin("test", 2)
+        return supervisor, Models(supervisor, 0).dense()
 
     yield set_up
-    for bench in benches:
-        bench.close()
+    for supervisor in supervisors:
+        supervisor.close()
 
 
 def test_each_model_is_named_once(set_up, tmp_path):
-    bench, _ = set_up()
-    Models(bench, 0).dense()
+    supervisor, _ = set_up()
+    Models(supervisor, 0).dense()
 
-    assert bench.trial.record.models == [f"dense, seed 0: {tmp_path} (qwen2, 2 layers)"]
+    assert supervisor.trial.record.models == [f"dense, seed 0: {tmp_path} (qwen2, 2 layers)"]
 
 
 @pytest.mark.parametrize(
@@ -100,8 +102,8 @@ def settle(set_up, monkeypatch):
     monkeypatch.setattr(settling, "hook", lambda _: Section(check_and_update_config=overrule))
 
     def settle(profile="", **options):
-        bench, model = set_up(profile)
-        spec = specify(bench, model, options)
+        supervisor, model = set_up(profile)
+        spec = specify(supervisor, model, options)
         config = Section(
             model_config=Section(enforce_eager=True, dtype="float32"),
             compilation_config=Section(mode=0, cudagraph_mode=None, custom_ops=["all", "+gelu"]),
@@ -109,8 +111,8 @@ def settle(set_up, monkeypatch):
             cache_config=Section(enable_prefix_caching=False, cache_dtype="fp8_e4m3"),
             lora_config=None,
         )
-        require_kept(bench, spec, [settling.settled(Section(vllm_config=config), spec.asked)])
-        return bench.trial.record.facts
+        require_kept(supervisor, spec, [settling.settled(Section(vllm_config=config), spec.asked)])
+        return supervisor.trial.record.facts
 
     return settle
 
@@ -162,22 +164,25 @@ def test_settings_that_were_kept_pass(settle):
 def test_a_failed_start_is_the_stacks_unless_the_profile_explains_it(
     set_up, tmp_path, monkeypatch, line, raised
 ):
-    bench, model = set_up('engine.load_format="bogus"\nlimits.kv_cache_mb=1')
-    monkeypatch.setattr(bench, "start", lambda *_: Section(call=lambda *_, timeout: []))
+    supervisor, model = set_up('engine.load_format="bogus"\nlimits.kv_cache_mb=1')
+    monkeypatch.setattr(supervisor, "start", lambda *_: Section(call=lambda *_, timeout: []))
     (log := tmp_path / "engine.log").write_text(line)
     child = Section(log=log, close=lambda: None)
 
-    with pytest.raises(raised), blaming_the_profile(bench, specify(bench, model, {}), child):
+    with (
+        pytest.raises(raised),
+        blaming_the_profile(supervisor, specify(supervisor, model, {}), child),
+    ):
         raise ChildRaised("it did not start", log)
 
 
 @pytest.mark.parametrize("cache", ["VHIL_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"])
 def test_a_cache_that_cannot_be_written_is_named(set_up, monkeypatch, cache):
-    bench, _ = set_up()
+    supervisor, _ = set_up()
     monkeypatch.setenv(cache, "/proc/cache")  # Not even root can write there.
 
     with pytest.raises(UsageError, match=f"cannot write the cache .* Set {cache}"):
-        Models(bench, 0).moe()
+        Models(supervisor, 0).moe()
 
 
 def test_only_a_read_only_cache_excuses_a_child(monkeypatch):

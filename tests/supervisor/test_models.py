@@ -10,27 +10,27 @@ from vhil.core.errors import UsageError
 from vhil.core.generation import Generation
 from vhil.profiles.choose import resolve_target
 from vhil.profiles.schema import ModelSource
-from vhil.supervisor import Bench
+from vhil.supervisor import Supervisor
 from vhil.supervisor.models import Models
 from vhil.supervisor.reference import ModelReference
 
 
 @pytest.fixture(scope="module")
-def bench(tmp_path_factory):
+def supervisor(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VHIL_CACHE_DIR", str(folder / "cache"))
-        bench = Bench(resolve_target("cpu-bf16"), folder / "logs")
-        yield bench
-        bench.close()
+        supervisor = Supervisor(resolve_target("cpu-bf16"), folder / "logs")
+        yield supervisor
+        supervisor.close()
 
 
 @pytest.fixture
-def models_from(bench, monkeypatch):
+def models_from(supervisor, monkeypatch):
     def models(**source):
-        roles = bench.target.profile.models
+        roles = supervisor.target.profile.models
         monkeypatch.setitem(vars(roles), "dense", ModelSource(**source))
-        return Models(bench, 0)
+        return Models(supervisor, 0)
 
     return models
 
@@ -50,33 +50,33 @@ def assert_no_tensor_in_common(first, second):
 
 
 @pytest.mark.parametrize("role", ["dense", "tied", "moe", "shared_experts", "ernie"])
-def test_two_seeds_share_no_tensor(bench, role):
-    models = Models(bench, 0)
+def test_two_seeds_share_no_tensor(supervisor, role):
+    models = Models(supervisor, 0)
 
     assert_no_tensor_in_common(models.get(role), models.get(role, seed=1))
 
 
 @pytest.mark.parametrize("role", ["mla", "sparse_attention"])
-def test_the_reference_runs_the_models_that_only_accelerators_serve(bench, role):
+def test_the_reference_runs_the_models_that_only_accelerators_serve(supervisor, role):
     ids = np.tile(np.arange(8), (3, 1))
     generation = Generation(list(range(20, 40)), [1, 2, 3], ids, np.zeros(ids.shape), 3)
 
-    [expected] = ModelReference(bench, Models(bench, 0).get(role)).expect([generation])
+    [expected] = ModelReference(supervisor, Models(supervisor, 0).get(role)).expect([generation])
 
     assert (expected.logprobs <= expected.best[:, None]).all()
     assert 1e-4 < np.abs(expected.rounding).max() < 0.5
 
 
-def test_a_folder_is_used_as_it_is_and_moved_for_another_seed(bench, models_from):
-    original = Models(bench, 0).moe()
+def test_a_folder_is_used_as_it_is_and_moved_for_another_seed(supervisor, models_from):
+    original = Models(supervisor, 0).moe()
     models = models_from(path=str(original.path))
 
     assert models.dense().path == original.path
     assert_no_tensor_in_common(original, models.dense(seed=1))
 
 
-def test_a_config_is_cut_and_keeps_an_moe_layer(bench, models_from):
-    original = Models(bench, 0).get("shared_experts")
+def test_a_config_is_cut_and_keeps_an_moe_layer(supervisor, models_from):
+    original = Models(supervisor, 0).get("shared_experts")
 
     cut = models_from(path=str(original.path), layers=1).dense()
 

@@ -41,7 +41,7 @@ class Lease:
             self._locks.pop().close()
 
 
-class LeaseDesk:
+class LeaseQueue:
     def __init__(self, folder: Path, survey: Callable[[], Sequence[Device]]) -> None:
         """`survey` lists the devices that may be leased, as they are now."""
         self._folder = folder

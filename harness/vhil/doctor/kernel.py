@@ -12,7 +12,7 @@ from vhil.devices.limits import NoAnswer, excerpt
 from vhil.doctor.quick import fault_check
 from vhil.process.failures import ChildFailure, ChildRaised
 from vhil.profiles.choose import Target
-from vhil.supervisor import Bench
+from vhil.supervisor import Supervisor
 
 NAME = "kernel"
 _LEASE_SECONDS = 3.0
@@ -26,11 +26,13 @@ _BROKEN_ADVICE = (
 def kernel_check(target: Target) -> Check:
     try:
         with tempfile.TemporaryDirectory(prefix="vhil-doctor-") as logs:
-            bench = Bench(_impatient(target), Path(logs), cold=True, notify=lambda message: None)
+            supervisor = Supervisor(
+                _impatient(target), Path(logs), cold=True, notify=lambda message: None
+            )
             try:
-                return _attempt(bench)
+                return _attempt(supervisor)
             finally:
-                bench.close()
+                supervisor.close()
     except OSError as error:
         advice = "Free some disk space and memory, and try again."
         return Check(NAME, "fail", f"no child could be started: {error}", advice)
@@ -43,11 +45,11 @@ def _impatient(target: Target) -> Target:
     return replace(target, profile=target.profile.model_copy(update={"limits": limits}))
 
 
-def _attempt(bench: Bench) -> Check:
-    trial = bench.begin("vhil doctor")
+def _attempt(supervisor: Supervisor) -> Check:
+    trial = supervisor.begin("vhil doctor")
     left, right = np.random.default_rng(0).integers(-1, 2, (2, _SIZE, _SIZE))
     try:
-        product = bench.run("vhil.child.kernel_probe:multiply", left.tolist(), right.tolist())
+        product = supervisor.run("vhil.child.kernel_probe:multiply", left.tolist(), right.tolist())
     except CannotAttach as error:
         advice = "Install this target's stack, or run vhil in the Python that has it."
         return replace(fault_check(NAME, error), advice=advice)
@@ -58,9 +60,9 @@ def _attempt(bench: Bench) -> Check:
         return fault_check(NAME, error)
     except ChildFailure as failure:
         return Check(NAME, "fail", _describe(failure), _BROKEN_ADVICE)
-    bench.end()
+    supervisor.end()
 
-    kernel = f"a {bench.target.dtype} matrix product on {trial.devices[0]}"
+    kernel = f"a {supervisor.target.dtype} matrix product on {trial.devices[0]}"
     if wrong := np.count_nonzero(np.asarray(product) != left @ right):
         return Check(NAME, "fail", f"{kernel} has {wrong} wrong value(s)", _BROKEN_ADVICE)
     if events := [event.description for event in trial.events if event.hardware]:

@@ -12,7 +12,7 @@ from vhil.core.errors import MachineFault, UsageError
 from vhil.core.text import clip, printable
 from vhil.fleet.address import Address
 from vhil.fleet.messages import Lost
-from vhil.fleet.task import Task
+from vhil.fleet.node_runner import NodeRunner
 
 # The first to choose among nodes by label.
 _OLDEST_RAY = Version("2.49")
@@ -39,7 +39,7 @@ class Cluster:
         except Exception as error:
             raise _refusal(address, error) from None
         self._ray = ray
-        self._task_class = ray.remote(Task)
+        self._task_class = ray.remote(NodeRunner)
 
     def members(self) -> list[Member]:
         nodes = [node for node in self._ray.nodes() if node["Alive"]]

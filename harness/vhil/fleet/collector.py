@@ -22,7 +22,7 @@ _POSTED = (
 )
 
 
-class Ledger:
+class ResultCollector:
     def __init__(self, folder: Path, info: RunInfo, logs: Path, mailbox: Mailbox) -> None:
         self.folder = folder
         self.info = info

@@ -15,9 +15,9 @@ from vhil.core.locations import TARGETS
 from vhil.core.secrets import redact
 from vhil.devices.registry import load_plugin, plugin_names
 from vhil.fleet.address import check_reachable, parse_address
+from vhil.fleet.collector import ResultCollector
 from vhil.fleet.jobs import Job
-from vhil.fleet.ledger import Ledger
-from vhil.fleet.parcel import pack
+from vhil.fleet.suite_bundle import pack
 from vhil.process.linux import describe_exit
 from vhil.run.mailbox import Mailbox
 from vhil.run.recorder import Recorder
@@ -39,7 +39,7 @@ class Fleet:
             raise UsageError("--ray needs Ray, in the cluster's version: pip install 'vhil[ray]'.")
         self._driver: subprocess.Popen[bytes] | None = None
         self._signals = Forwarder()
-        self._parcel = pack(paths, pytest_arguments)
+        self._bundle = pack(paths, pytest_arguments)
 
     def default_targets(self) -> list[str]:
         """Each built-in accelerator that the cluster offers, or else `cpu`."""
@@ -94,11 +94,11 @@ class Fleet:
             )
         settings = recorder.open()
         assert settings.mailbox
-        ledger = Ledger(recorder.folder, info, recorder.logs, Mailbox(settings.mailbox))
+        collector = ResultCollector(recorder.folder, info, recorder.logs, Mailbox(settings.mailbox))
         # A node keeps a record of its own, and lists no suite.
         on_node: dict[str, Any] = {"mailbox": None, "info": None, "suites": [], "notes": []}
         settings = settings.model_copy(update={**on_node, "profile": target.profile, "dealt": True})
-        return Job(target.name, resource, target.profile.limits, settings, self._parcel, ledger)
+        return Job(target.name, resource, target.profile.limits, settings, self._bundle, collector)
 
     def _join(self) -> set[str]:
         check_reachable(self._address)

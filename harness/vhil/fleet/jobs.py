@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from vhil.core.records import DeviceRecord, RunInfo
-from vhil.fleet.ledger import Ledger
-from vhil.fleet.messages import Entry, Order, Parcel
+from vhil.fleet.collector import ResultCollector
+from vhil.fleet.messages import Entry, Order, SuiteBundle
 from vhil.profiles.schema import Limits
 from vhil.run.settings import Settings
 
@@ -43,8 +43,8 @@ class Job:
     resource: str
     limits: Limits
     settings: Settings
-    parcel: Parcel
-    ledger: Ledger
+    bundle: SuiteBundle
+    collector: ResultCollector
     sites: dict[str, Site] = field(default_factory=dict)
     """By id, the nodes that can take tests."""
     entries: list[Entry] = field(default_factory=list)
@@ -54,8 +54,8 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return self.ledger.info.finished is not None
+        return self.collector.info.finished is not None
 
     def order(self, devices: int = 1, granted: list[str] | None = None) -> Order:
         settings = self.settings.model_copy(update={"granted": granted})
-        return Order(self.target, settings.encode().decode(), self.parcel, devices)
+        return Order(self.target, settings.encode().decode(), self.bundle, devices)

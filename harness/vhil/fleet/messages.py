@@ -8,7 +8,7 @@ PYTEST_LOG = "pytest.log"
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SuiteBundle:
     """A selection of tests, with the files that a node lacks."""
 
     paths: list[str]
@@ -26,7 +26,7 @@ class Order:
     target: str
     settings: str
     """As JSON."""
-    parcel: Parcel
+    bundle: SuiteBundle
     devices: int
     """The most that a test may lease."""
 
@@ -59,7 +59,7 @@ class LogPiece:
 
 
 @dataclass
-class News:
+class TaskUpdate:
     """What has happened in a task since it was last asked."""
 
     logs: list[LogPiece] = field(default_factory=list)

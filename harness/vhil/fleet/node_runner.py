@@ -15,12 +15,12 @@ from vhil.fleet.messages import (
     PYTEST_LOG,
     SETTINGS_FILE,
     Entry,
-    News,
     Order,
     Placement,
+    TaskUpdate,
 )
 from vhil.fleet.outbox import Outbox
-from vhil.fleet.parcel import unpack
+from vhil.fleet.suite_bundle import unpack
 from vhil.run.pytest_command import TERSE, pytest_command, pytest_environment
 
 _QUIET_SECONDS = 1.0
@@ -31,7 +31,7 @@ _OUTLIVE_SECONDS = 2.0
 _JANITOR = 'exec 3<&0; (cat <&3; rm -rf -- "$0") &'
 
 
-class Task:
+class NodeRunner:
     """Ray calls these methods on the main thread, whose end is what kills pytest."""
 
     def locate(self, resource: str) -> Placement:
@@ -41,10 +41,10 @@ class Task:
         ids = context.get_accelerator_ids().get(resource, [])
         return Placement(context.get_node_id(), in_order(ids))
 
-    def begin(self, order: Order) -> News:
+    def begin(self, order: Order) -> TaskUpdate:
         top = Path(tempfile.mkdtemp(prefix="vhil-task-")).resolve()
         self._keeps_folder = _remove_when_closed(top)
-        working_folder, paths = unpack(order.parcel, top / "files")
+        working_folder, paths = unpack(order.bundle, top / "files")
         self._folder = top / "run" / order.target
         places = {"report_dir": str(top / "run"), "logs": str(self._folder / "logs")}
         (top / SETTINGS_FILE).write_text(json.dumps(json.loads(order.settings) | places))
@@ -60,7 +60,7 @@ class Task:
             *("-p", "vhil.fleet.feed", f"--vhil-feed={theirs}", f"--vhil-devices={order.devices}"),
             *TERSE,
             *paths,
-            *order.parcel.pytest_arguments,
+            *order.bundle.pytest_arguments,
             *("-n", "0"),
         ]
         with (self._folder / "logs" / PYTEST_LOG).open("ab") as log:
@@ -75,19 +75,19 @@ class Task:
                 start_new_session=True,
             )
         os.close(theirs)
-        return self.news()
+        return self.update()
 
-    def run(self, nodeids: list[str]) -> News:
-        with contextlib.suppress(BrokenPipeError):  # The news will say that pytest has ended.
+    def run(self, nodeids: list[str]) -> TaskUpdate:
+        with contextlib.suppress(BrokenPipeError):  # The update will say that pytest has ended.
             print(json.dumps(nodeids), file=self._feed, flush=True)
-        return self.news()
+        return self.update()
 
-    def finish(self) -> News:
+    def finish(self) -> TaskUpdate:
         with contextlib.suppress(BrokenPipeError):
             self._feed.close()
-        return self.news()
+        return self.update()
 
-    def news(self) -> News:
+    def update(self) -> TaskUpdate:
         """Answers as soon as there is more to tell than logs, and else within a second."""
         manifest, deadline = self._folder / MANIFEST_FILE, time.monotonic() + _QUIET_SECONDS
         while True:
@@ -103,28 +103,28 @@ class Task:
             time.sleep(_OUTLIVE_SECONDS)
         logs, caught_up = self._outbox.logs()
         if not caught_up:
-            return News(logs)
-        news, self._unsent = News(logs, self._unsent, status=status), []
+            return TaskUpdate(logs)
+        update, self._unsent = TaskUpdate(logs, self._unsent, status=status), []
         if newly_ready:
             self._ready = True
-            news.manifest = [Entry(**entry) for entry in json.loads(manifest.read_bytes())]
+            update.manifest = [Entry(**entry) for entry in json.loads(manifest.read_bytes())]
         with contextlib.suppress(FileNotFoundError):
             info = (self._folder / "run.json").read_bytes()
             if newly_ready or status is not None or info != self._info:
-                news.info = self._info = info
-        return news
+                update.info = self._info = info
+        return update
 
 
-def plan_only(order: Order) -> News:
-    """All the news of a pytest that is dealt no test."""
-    task = Task()
-    news = task.begin(order)
-    while news.status is None:
+def plan_only(order: Order) -> TaskUpdate:
+    """All the update of a pytest that is dealt no test."""
+    task = NodeRunner()
+    update = task.begin(order)
+    while update.status is None:
         later = task.finish()
-        news.logs += later.logs
-        news.manifest = news.manifest if later.manifest is None else later.manifest
-        news.info, news.status = later.info, later.status
-    return news
+        update.logs += later.logs
+        update.manifest = update.manifest if later.manifest is None else later.manifest
+        update.info, update.status = later.info, later.status
+    return update
 
 
 def in_order(device_ids: Iterable[str]) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vhil.core.errors import UsageError
 from vhil.core.locations import ROOT, SUITES
-from vhil.fleet.messages import Parcel
+from vhil.fleet.messages import SuiteBundle
 
 _MOST_BYTES = 32 << 20
 _MOST_FILES = 5000
@@ -14,7 +14,7 @@ _MOST_FILES = 5000
 _NO_PART_OF_A_SUITE = {"pyvenv.cfg", "conda-meta", "results.jsonl"}
 
 
-def pack(paths: Sequence[str], pytest_arguments: Sequence[str]) -> Parcel:
+def pack(paths: Sequence[str], pytest_arguments: Sequence[str]) -> SuiteBundle:
     """`paths` are absolute, and may end in a test's name."""
     sent, folders = [], set()
     for argument in paths:
@@ -43,7 +43,7 @@ def pack(paths: Sequence[str], pytest_arguments: Sequence[str]) -> Parcel:
                 f"cannot send {error.filename} to the nodes: {error.strerror}. "
                 "Make it readable, or move it out of the suite's folder."
             ) from None
-    return Parcel(sent, list(pytest_arguments), files, str(Path.cwd()))
+    return SuiteBundle(sent, list(pytest_arguments), files, str(Path.cwd()))
 
 
 def _files_of(folder: Path) -> Iterator[Path]:
@@ -65,7 +65,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def unpack(parcel: Parcel, top: Path) -> tuple[Path, list[str]]:
+def unpack(bundle: SuiteBundle, top: Path) -> tuple[Path, list[str]]:
     """Returns the folder to run pytest in, and its paths.
 
     The driver's layout is rebuilt under `top`, so that each test has the id that it has there.
@@ -74,10 +74,10 @@ def unpack(parcel: Parcel, top: Path) -> tuple[Path, list[str]]:
     def mirrored(path: str) -> Path:
         return top / path.lstrip("/")
 
-    for name, content in parcel.files.items():
+    for name, content in bundle.files.items():
         mirrored(name).parent.mkdir(parents=True, exist_ok=True)
         mirrored(name).write_bytes(content)
-    working_folder = mirrored(parcel.working_folder)
+    working_folder = mirrored(bundle.working_folder)
     working_folder.mkdir(parents=True, exist_ok=True)
     # Joined as text, since a test's parameters may hold what a path would lose.
-    return working_folder, [f"{top}{p}" if p[0] == "/" else f"{ROOT}/{p}" for p in parcel.paths]
+    return working_folder, [f"{top}{p}" if p[0] == "/" else f"{ROOT}/{p}" for p in bundle.paths]

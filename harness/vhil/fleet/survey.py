@@ -12,8 +12,8 @@ from vhil.core.records import Problem, RunInfo
 from vhil.core.text import some
 from vhil.fleet.cluster import Cluster, Member
 from vhil.fleet.jobs import SILENCE_SECONDS, Job, Site
-from vhil.fleet.messages import Entry, Lost, News
-from vhil.fleet.task import plan_only
+from vhil.fleet.messages import Entry, Lost, TaskUpdate
+from vhil.fleet.node_runner import plan_only
 from vhil.fleet.versions import differences, make_probe
 from vhil.process.linux import describe_exit
 from vhil.results.completeness import stack_of
@@ -52,7 +52,7 @@ def survey(cluster: Cluster, jobs: Sequence[Job]) -> None:
         if own := [visit for visit in visits if visit.job is job]:
             _conclude(job, own)
         else:
-            job.ledger.stop(
+            job.collector.stop(
                 f"no node of the cluster offers the resource {job.resource}. Add such a node, "
                 "or declare the resource where `ray start` is run."
             )
@@ -88,27 +88,27 @@ def _gather(cluster: Cluster, calls: Collection[Any]) -> dict[Any, Any]:
     return {call: answers.get(call, _SILENT) for call in calls}
 
 
-def _hear(visit: _Visit, news: News) -> None:
-    ledger, name = visit.job.ledger, f"{visit.member.name}/survey"
-    ledger.store_logs(name, news.logs)
-    visit.entries = news.manifest
-    if news.info:
-        visit.info = RunInfo.model_validate_json(news.info)
+def _hear(visit: _Visit, update: TaskUpdate) -> None:
+    collector, name = visit.job.collector, f"{visit.member.name}/survey"
+    collector.store_logs(name, update.logs)
+    visit.entries = update.manifest
+    if update.info:
+        visit.info = RunInfo.model_validate_json(update.info)
         visit.problems += visit.info.problems
     if not visit.problems and (visit.entries is None or visit.info is None):
-        words = ledger.last_words(name)
-        if news.status == pytest.ExitCode.USAGE_ERROR:
+        words = collector.last_words(name)
+        if update.status == pytest.ExitCode.USAGE_ERROR:
             visit.fail(f"pytest refused to start:\n{words}", ExitCode.USAGE)
         else:
-            visit.fail(f"pytest {describe_exit(news.status or 0)}:\n{words}")
+            visit.fail(f"pytest {describe_exit(update.status or 0)}:\n{words}")
 
 
 def _conclude(job: Job, visits: list[_Visit]) -> None:
-    ledger = job.ledger
+    collector = job.collector
     if misused := [visit for visit in visits if visit.failed(ExitCode.USAGE)]:
         for message in _complaints(misused):
-            ledger.problem(message, ExitCode.USAGE)
-        ledger.stop(ledger.info.problems[0].message, ExitCode.USAGE)
+            collector.problem(message, ExitCode.USAGE)
+        collector.stop(collector.info.problems[0].message, ExitCode.USAGE)
         return
     sites = [
         Site(visit.member.id, visit.member.name, visit.offered, visit.info, visit.entries or [])
@@ -116,15 +116,15 @@ def _conclude(job: Job, visits: list[_Visit]) -> None:
         if visit.info and not visit.problems
     ]
     if not sites:
-        ledger.stop("\n".join(["no node can run this target:", *_complaints(visits)]))
+        collector.stop("\n".join(["no node can run this target:", *_complaints(visits)]))
         return
     for complaint in _complaints(visits):
-        ledger.warn(f"left out {complaint}")
+        collector.warn(f"left out {complaint}")
     job.sites, job.entries = {site.id: site for site in sites}, sites[0].entries
     job.largest_broken = max((v.offered for v in visits if v.failed(ExitCode.MACHINE)), default=0)
     _describe(job, sites)
     if disagreement := _disagreement(sites):
-        ledger.stop(disagreement, ExitCode.USAGE)
+        collector.stop(disagreement, ExitCode.USAGE)
 
 
 def _complaints(visits: list[_Visit]) -> list[str]:
@@ -136,8 +136,8 @@ def _complaints(visits: list[_Visit]) -> list[str]:
 
 
 def _describe(job: Job, sites: list[Site]) -> None:
-    ledger, infos = job.ledger, [site.info for site in sites]
-    info, first = ledger.info, infos[0]
+    collector, infos = job.collector, [site.info for site in sites]
+    info, first = collector.info, infos[0]
     info.planned, info.shard, info.packages = first.planned, first.shard, first.packages
     info.skipped_files = {file: why for each in infos for file, why in each.skipped_files.items()}
     info.python = _each(each.python for each in infos)
@@ -146,11 +146,11 @@ def _describe(job: Job, sites: list[Site]) -> None:
     parts = dict.fromkeys(part for each in infos for part in each.driver)
     info.driver = {part: _each(each.driver.get(part, "") for each in infos) for part in parts}
     for site in sites:
-        ledger.add_node(site.name, site.info)
+        collector.add_node(site.name, site.info)
         facts = ", ".join(f"{name} {value}" for name, value in machine_facts(site.info).items())
-        ledger.say(f"{site.name} offers {site.offered} {job.resource}: {facts}")
+        collector.say(f"{site.name} offers {site.offered} {job.resource}: {facts}")
         for warning in site.info.warnings:
-            ledger.warn(f"{site.name}: {warning}")
+            collector.warn(f"{site.name}: {warning}")
 
 
 def _each(values: Iterable[str]) -> str:

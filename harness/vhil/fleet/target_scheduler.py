@@ -9,17 +9,17 @@ from vhil.core.text import count, some
 from vhil.fleet.backlog import Backlog, Batch, Lane, batches
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.jobs import Job
-from vhil.fleet.shift import WORKING, Shift, State
+from vhil.fleet.task_handle import WORKING, State, TaskHandle
 
 _MOST_FALSE_STARTS = 3
 _FIRST_NOTICE_SECONDS = 10.0
 _NOTICE_SECONDS = 30.0
 
 
-class Crew:
+class TargetScheduler:
     def __init__(self, cluster: Cluster, job: Job) -> None:
         self.job = job
-        self.shifts: list[Shift] = []
+        self.handles: list[TaskHandle] = []
         self._cluster = cluster
         self._backlog = Backlog(job.sites)
         self._false_starts: Counter[str] = Counter()
@@ -28,39 +28,39 @@ class Crew:
         for batch in batches(job.sites, job.settings.durations):
             self._backlog.add(batch)
         if refusal := self._unmeetable():
-            job.ledger.stop(refusal)
+            job.collector.stop(refusal)
 
     def keep_only(self, alive: Collection[str]) -> None:
         for node in self.job.sites.keys() - set(alive):
             self._drop(node, "it has left the cluster")
 
-    def tend(self, everyone: Sequence[Shift]) -> None:
+    def tend(self, everyone: Sequence[TaskHandle]) -> None:
         """`everyone` has the other targets' tasks too."""
-        rivals = [shift for shift in everyone if shift.job.resource == self.job.resource]
+        rivals = [handle for handle in everyone if handle.job.resource == self.job.resource]
         self._bury()
         self._give_up_where_stuck(rivals)
-        for shift in self.shifts:
-            shift.advance(shift.state is State.PLACED and self._has_room(shift, rivals))
-            if shift.state is State.PARKED and not self._may_ask_for(shift.lane.size):
-                shift.end()
+        for handle in self.handles:
+            handle.advance(handle.state is State.PLACED and self._has_room(handle, rivals))
+            if handle.state is State.PARKED and not self._may_ask_for(handle.lane.size):
+                handle.end()
         self._bury()
-        if not (self.shifts or self._backlog.lanes or self._backlog.stranded):
-            self.job.ledger.finish()
+        if not (self.handles or self._backlog.lanes or self._backlog.stranded):
+            self.job.collector.finish()
 
     def wanted(self) -> list[Lane]:
         """A lane for each further task that would have both work and a place."""
         wanted = []
         for lane, waiting in self._backlog.lanes.items():
-            serving = [shift for shift in self.shifts if shift.serves(lane)]
+            serving = [handle for handle in self.handles if handle.serves(lane)]
             free = sum(
-                not (shift.batch or shift.fault or shift.state is State.CLOSING)
-                for shift in serving
+                not (handle.batch or handle.fault or handle.state is State.CLOSING)
+                for handle in serving
             )
             wanted += [lane] * min(len(waiting) - free, self._places(lane) - len(serving))
         return wanted
 
     def request(self, lane: Lane) -> None:
-        self.shifts.append(Shift(self._cluster, self.job, self._backlog, lane))
+        self.handles.append(TaskHandle(self._cluster, self.job, self._backlog, lane))
 
     def _unmeetable(self) -> str | None:
         job, stranded = self.job, self._backlog.stranded
@@ -82,53 +82,53 @@ class Crew:
     def _places(self, lane: Lane) -> int:
         return sum(self.job.sites[node].room // lane.size for node in lane.nodes)
 
-    def _has_room(self, shift: Shift, rivals: Sequence[Shift]) -> bool:
+    def _has_room(self, handle: TaskHandle, rivals: Sequence[TaskHandle]) -> bool:
         """Ray may count more of a resource on a node than there are devices to lease."""
-        taken = sum(s.lane.size for s in rivals if s.node == shift.node and s.state in WORKING)
-        site = self.job.sites[shift.node]
-        return site.offered == site.room or taken + shift.lane.size <= site.room
+        taken = sum(s.lane.size for s in rivals if s.node == handle.node and s.state in WORKING)
+        site = self.job.sites[handle.node]
+        return site.offered == site.room or taken + handle.lane.size <= site.room
 
     def _may_ask_for(self, size: int) -> bool:
-        busy = any(shift.batch and shift.lane.size == size for shift in self.shifts)
+        busy = any(handle.batch and handle.lane.size == size for handle in self.handles)
         return busy or any(lane.size == size for lane in self._backlog.lanes)
 
     def _bury(self) -> None:
-        ended = [shift for shift in self.shifts if shift.state is State.ENDED]
-        self.shifts = [shift for shift in self.shifts if shift.state is not State.ENDED]
-        for shift in ended:
-            self._halted |= shift.halts_the_job
-            if shift.false_start:
-                self._false_starts[shift.node] += 1
-                if self._false_starts[shift.node] >= _MOST_FALSE_STARTS:
-                    why = f"tasks do not start: {shift.false_start}"
-                    if shift.node in self.job.sites:
-                        self._drop(shift.node, why)
-                    elif not shift.node and shift.lane in self._backlog.lanes:
-                        self._abandon(self._backlog.lanes.pop(shift.lane), why)
+        ended = [handle for handle in self.handles if handle.state is State.ENDED]
+        self.handles = [handle for handle in self.handles if handle.state is not State.ENDED]
+        for handle in ended:
+            self._halted |= handle.halts_the_job
+            if handle.false_start:
+                self._false_starts[handle.node] += 1
+                if self._false_starts[handle.node] >= _MOST_FALSE_STARTS:
+                    why = f"tasks do not start: {handle.false_start}"
+                    if handle.node in self.job.sites:
+                        self._drop(handle.node, why)
+                    elif not handle.node and handle.lane in self._backlog.lanes:
+                        self._abandon(self._backlog.lanes.pop(handle.lane), why)
         if self._halted:
             self._backlog.lanes.clear()
             self._backlog.stranded.clear()
 
     def _drop(self, node: str, why: str) -> None:
-        self.job.ledger.warn(f"left out {self.job.sites.pop(node).name}: {why}")
-        for shift in self.shifts:
-            if shift.node == node and shift.state is not State.ENDED:
-                shift.lose(why)
+        self.job.collector.warn(f"left out {self.job.sites.pop(node).name}: {why}")
+        for handle in self.handles:
+            if handle.node == node and handle.state is not State.ENDED:
+                handle.lose(why)
         self._backlog.refile()
 
-    def _give_up_where_stuck(self, rivals: Sequence[Shift]) -> None:
+    def _give_up_where_stuck(self, rivals: Sequence[TaskHandle]) -> None:
         backlog, job = self._backlog, self.job
         if backlog.stranded:
             self._abandon(backlog.stranded, "no node is left that can run them")
             backlog.stranded.clear()
         for lane in list(backlog.lanes):
-            parked = [s for s in self.shifts if s.state is State.PARKED and s.serves(lane)]
+            parked = [s for s in self.handles if s.state is State.PARKED and s.serves(lane)]
             if len(parked) >= self._places(lane):
                 why = f"every device that could run them met a fault: {parked[-1].fault}"
                 self._abandon(backlog.lanes.pop(lane), why)
 
-        asking = any(shift.state is State.REQUESTED for shift in self.shifts)
-        if not asking or any(shift.state in WORKING for shift in rivals):
+        asking = any(handle.state is State.REQUESTED for handle in self.handles)
+        if not asking or any(handle.state in WORKING for handle in rivals):
             self._stop_waiting()
         elif (now := time.monotonic()) - self._waiting_since > job.limits.lease_seconds:
             why = (
@@ -138,7 +138,7 @@ class Crew:
             self._abandon([batch for lane in backlog.lanes.values() for batch in lane], why)
             backlog.lanes.clear()
         elif now > self._next_notice:
-            job.ledger.say(f"waiting for Ray to find a free {job.resource}")
+            job.collector.say(f"waiting for Ray to find a free {job.resource}")
             self._next_notice = now + _NOTICE_SECONDS
 
     def _stop_waiting(self) -> None:
@@ -148,5 +148,5 @@ class Crew:
     def _abandon(self, waiting: Collection[Batch], why: str) -> None:
         if tests := [test for batch in waiting for test in batch.tests]:
             message = f"gave up on {count(len(tests), 'test')}: {why}"
-            self.job.ledger.say(message)
-            self.job.ledger.problem(message, ExitCode.MACHINE)
+            self.job.collector.say(message)
+            self.job.collector.problem(message, ExitCode.MACHINE)

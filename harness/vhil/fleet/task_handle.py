@@ -13,9 +13,9 @@ from vhil.core.text import one_line
 from vhil.fleet.backlog import Backlog, Batch, Lane
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.jobs import SILENCE_SECONDS, Job, count_usable
-from vhil.fleet.messages import PYTEST_LOG, Lost, News, Placement
+from vhil.fleet.messages import PYTEST_LOG, Lost, Placement, TaskUpdate
 from vhil.process.linux import describe_exit
-from vhil.supervisor.bench import late_leaks, log_folder
+from vhil.supervisor.children import late_leaks, log_folder
 
 # A test may itself be what breaks a device or a node, so it is not tried on them all.
 _MOST_ATTEMPTS_ON_FAULTS = 2
@@ -37,7 +37,7 @@ class State(Enum):
 WORKING = (State.STARTING, State.READY, State.CLOSING)
 
 
-class Shift:
+class TaskHandle:
     def __init__(self, cluster: Cluster, job: Job, backlog: Backlog, lane: Lane) -> None:
         self.job, self.lane = job, lane
         self.state = State.REQUESTED
@@ -50,7 +50,7 @@ class Shift:
         self.false_start = ""
         """Why it ended before it was ready for a test."""
         self.halts_the_job = False
-        self._cluster, self._backlog, self._ledger = cluster, backlog, job.ledger
+        self._cluster, self._backlog, self._collector = cluster, backlog, job.collector
         self._node_name = self._name = ""
         self._granted: list[str] | None = None
         self._healthy = lane.size
@@ -82,7 +82,7 @@ class Shift:
                 self.state = State.STARTING
                 self._ask("begin", self.job.order(self._healthy, self._granted))
         elif self.state is not State.READY or self.batch:
-            self._ask("news")
+            self._ask("update")
         elif not self.fault and (lane := self._next_lane()):
             self.batch = self._backlog.take(lane)
             self._ask("run", list(self.batch.tests))
@@ -90,7 +90,7 @@ class Shift:
             self.state = State.CLOSING
             self._ask("finish")
 
-    def hear(self, answer: Placement | News | Lost) -> None:
+    def hear(self, answer: Placement | TaskUpdate | Lost) -> None:
         self.call = None
         if isinstance(answer, Lost):
             self.lose(answer.reason)
@@ -103,11 +103,11 @@ class Shift:
         if self.state in (State.REQUESTED, State.STARTING):
             self.false_start = reason
         if self.node:
-            self._ledger.warn(f"lost the task {self._name}: {reason}")
+            self._collector.warn(f"lost the task {self._name}: {reason}")
         if self.batch:
             for failure in self._unsettled:
                 if failure.nodeid == self.batch.tests[0]:
-                    self._ledger.hold(failure)
+                    self._collector.hold(failure)
             cause = Cause(kind="lost-node", line=f"lost {self._name}: {reason}", blame="machine")
             self._try_again(self._cut_short(Outcome.INFRA, cause), _MOST_ATTEMPTS_ON_LOSSES)
         self.end()
@@ -138,22 +138,22 @@ class Shift:
             given = f"{self.job.resource} {', '.join(ids)}"
             self._park(f"Ray gave it {given}, of which {self._healthy} are present and healthy")
 
-    def _read(self, news: News) -> None:
-        self._ledger.store_logs(self._name, news.logs)
-        info = RunInfo.model_validate_json(news.info) if news.info else None
-        if info and news.manifest is not None:
+    def _read(self, update: TaskUpdate) -> None:
+        self._collector.store_logs(self._name, update.logs)
+        info = RunInfo.model_validate_json(update.info) if update.info else None
+        if info and update.manifest is not None:
             self.state = State.READY
-            self._ledger.add_node(self._node_name, info)
+            self._collector.add_node(self._node_name, info)
         if info and info.unsettled:
             self._unsettled = [self._located(result) for result in info.unsettled]
-            self._ledger.post(unsettled=self._unsettled)
-        for line in news.results:
+            self._collector.post(unsettled=self._unsettled)
+        for line in update.results:
             self._take(self._located(Result.model_validate_json(line)))
-        if news.status is not None:
-            self._conclude(news.status, info)
+        if update.status is not None:
+            self._conclude(update.status, info)
 
     def _located(self, result: Result) -> Result:
-        logs = self._ledger.logs_of(self._name).relative_to(self._ledger.folder)
+        logs = self._collector.logs_of(self._name).relative_to(self._collector.folder)
         for attempt in (*result.earlier_attempts, result):
             attempt.node = self._node_name
             attempt.logs = [f"{logs}/{log.removeprefix('logs/')}" for log in attempt.logs]
@@ -166,12 +166,12 @@ class Shift:
             self._try_again(result, _MOST_ATTEMPTS_ON_FAULTS)
             self._hand_back()
         else:
-            self._ledger.record(result)
+            self._collector.record(result)
             self._tick_off(result.nodeid)
 
     def _try_again(self, result: Result, most_attempts: int) -> None:
-        if self._ledger.hold(result) >= most_attempts:
-            self._ledger.settle(result.nodeid)
+        if self._collector.hold(result) >= most_attempts:
+            self._collector.settle(result.nodeid)
             self._tick_off(result.nodeid)
 
     def _tick_off(self, nodeid: str) -> None:
@@ -188,12 +188,12 @@ class Shift:
             p for p in problems if p.exit_code == ExitCode.MACHINE or not (info and info.planned)
         ]
         for problem in (problem for problem in problems if problem not in unfit):
-            self._ledger.problem(problem.message, problem.exit_code)
+            self._collector.problem(problem.message, problem.exit_code)
         if self.fault or unfit or status == ExitCode.MACHINE:
             self._park(self.fault or (unfit[0].message if unfit else "its disk is full"))
             return
         if self.state is State.STARTING:
-            self.false_start = f"{ending}: {self._ledger.last_words(self._name)}"
+            self.false_start = f"{ending}: {self._collector.last_words(self._name)}"
         elif (
             status == pytest.ExitCode.TESTS_FAILED
             and self._saw_a_failure
@@ -204,25 +204,25 @@ class Shift:
         elif self.batch:
             crash = Cause(kind="crash", line=f"{ending} while it ran this test")
             result = self._cut_short(Outcome.FAILED, crash)
-            self._ledger.record(result)
+            self._collector.record(result)
             self._tick_off(result.nodeid)
         elif status != pytest.ExitCode.OK:
-            self._ledger.problem(f"on {self._name}, {ending}", ExitCode.REGRESSION)
+            self._collector.problem(f"on {self._name}, {ending}", ExitCode.REGRESSION)
         self.end()
 
     def _cut_short(self, outcome: Outcome, cause: Cause) -> Result:
         """For the test that was running."""
         assert self.batch
-        nodeid, ledger = self.batch.tests[0], self._ledger
-        folder = ledger.logs_of(self._name)
+        nodeid, collector = self.batch.tests[0], self._collector
+        folder = collector.logs_of(self._name)
         logs = [*sorted(log_folder(folder, nodeid).glob("*.log")), folder / PYTEST_LOG]
         entry = next(e for e in self.job.entries if e.nodeid == nodeid)
         return Result(
             nodeid=nodeid,
-            suite=next(test.suite for test in ledger.info.planned if test.nodeid == nodeid),
+            suite=next(test.suite for test in collector.info.planned if test.nodeid == nodeid),
             outcome=outcome,
             cause=cause,
-            logs=[str(log.relative_to(ledger.folder)) for log in logs],
+            logs=[str(log.relative_to(collector.folder)) for log in logs],
             node=self._node_name,
             rerun=entry.rerun,
         )
@@ -230,15 +230,15 @@ class Shift:
     def _park(self, fault: str) -> None:
         self._hand_back()
         self.state, self.fault = State.PARKED, fault
-        self._ledger.warn(f"the task {self._name} takes no more tests: {one_line(fault)}")
+        self._collector.warn(f"the task {self._name} takes no more tests: {one_line(fault)}")
 
     def _hand_back(self) -> None:
         if self.batch:
             self._backlog.add(self.batch, first=True)
             self.batch = None
         # A task that is lost never reports these itself.
-        for leak in late_leaks(self._ledger.logs_of(self._name)) if self._name else ():
-            self._ledger.problem(leak, ExitCode.REGRESSION)
+        for leak in late_leaks(self._collector.logs_of(self._name)) if self._name else ():
+            self._collector.problem(leak, ExitCode.REGRESSION)
 
 
 def _is(device: DeviceRecord, ray_id: str) -> bool:

@@ -27,8 +27,8 @@ from vhil.profiles.schema import KnownIssue
 from vhil.results.folder import encode
 from vhil.results.logs import tail
 from vhil.results.merge import is_regression, settle
-from vhil.supervisor.bench import Trial
 from vhil.supervisor.causes import excerpt
+from vhil.supervisor.children import Trial
 
 RESULT_ATTRIBUTE = "vhil_result"
 _BODY = pytest.StashKey[CodeType | None]()
@@ -59,7 +59,7 @@ class Attempts:
         self._pause_follows = self._run.is_worker and nextitem is item
         if is_pause:
             if nextitem is None:
-                self._run.bench.finish()
+                self._run.supervisor.finish()
             return True
         if self._pause_follows:
             nextitem = cast(pytest.Item, item.session)  # Only the session's fixtures stay up.
@@ -152,9 +152,9 @@ class Attempts:
     ) -> _Attempt:
         run, began = self._run, time.monotonic()
         usable = [device for device in run.info.devices if device.health in ("ok", "degraded")]
-        healthy = sum(not run.bench.is_set_aside(device.uid) for device in usable)
+        healthy = sum(not run.supervisor.is_set_aside(device.uid) for device in usable)
         demands = item.stash[DEMANDS]
-        trial = run.bench.begin(item.nodeid, demands.device_count(healthy), blocking)
+        trial = run.supervisor.begin(item.nodeid, demands.device_count(healthy), blocking)
         trial.preload = preload_for(demands.capabilities)
         seen = self._seen = Observed()
         try:
@@ -165,7 +165,7 @@ class Attempts:
             for report in seen.reports:
                 if report.failed and not seen.errors:  # A plugin had the last word on it.
                     seen.add(report, None)
-            run.bench.end(failed=bool(seen.errors), last=nextitem is None)
+            run.supervisor.end(failed=bool(seen.errors), last=nextitem is None)
         except (KeyboardInterrupt, pytest.exit.Exception):
             if seen.errors:
                 self._keep(self._result(item, seen, trial, began))

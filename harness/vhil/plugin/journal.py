@@ -14,7 +14,7 @@ from vhil.plugin.ids import argument_of, rerun_command
 from vhil.plugin.state import WORKER_INPUT, Run
 from vhil.results.folder import append_result
 from vhil.results.merge import cannot_attach
-from vhil.supervisor.bench import log_folder
+from vhil.supervisor.children import log_folder
 
 
 class Journal:

@@ -13,8 +13,8 @@ from vhil.core.records import NO_REASON, Cause, Outcome, Result
 from vhil.plugin.witness import Witness
 from vhil.profiles.schema import PATTERN_SECONDS, KnownIssue
 from vhil.results.merge import is_regression
-from vhil.supervisor.bench import Trial
 from vhil.supervisor.causes import cause_of, excerpt, machine_cause, read_logs
+from vhil.supervisor.children import Trial
 from vhil.supervisor.fit import UnfitModel
 
 _LONGEST_DETAIL = 200_000

@@ -109,7 +109,7 @@ class Planner:
             if "reference" in _fixtures(item):
                 preloads.add(TRANSFORMERS)
         for preload in preloads:
-            self._run.bench.nursery.warm(preload)
+            self._run.supervisor.fork_server.warm(preload)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if reason := self._unmet(item):

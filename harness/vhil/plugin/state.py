@@ -19,7 +19,7 @@ from vhil.run.folders import run_folder
 from vhil.run.mailbox import Mailbox
 from vhil.run.settings import Settings
 from vhil.run.suites import touched_suites
-from vhil.supervisor import Bench
+from vhil.supervisor import Supervisor
 
 WORKER_INPUT = "vhil_settings"
 
@@ -67,13 +67,17 @@ class Run:
         return sum(device.health in ("ok", "degraded") for device in self.info.devices)
 
     @cached_property
-    def bench(self) -> Bench:
+    def supervisor(self) -> Supervisor:
         settings, logs = self.settings, self.logs
-        bench = Bench(self.target, logs, hooks=settings.hooks, cold=settings.cold, notify=self.say)
+        supervisor = Supervisor(
+            self.target, logs, hooks=settings.hooks, cold=settings.cold, notify=self.say
+        )
         if settings.call_seconds:
-            bench.limits = bench.limits.model_copy(update={"call_seconds": settings.call_seconds})
-        self.config.add_cleanup(bench.close)
-        return bench
+            supervisor.limits = supervisor.limits.model_copy(
+                update={"call_seconds": settings.call_seconds}
+            )
+        self.config.add_cleanup(supervisor.close)
+        return supervisor
 
     def stop(self, error: VhilError) -> NoReturn:
         if self.settings.mailbox:

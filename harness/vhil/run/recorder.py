@@ -17,7 +17,7 @@ from vhil.run.listing import Listing
 from vhil.run.mailbox import Mailbox, unnamed_file
 from vhil.run.opening import describe_run, inspect_machine, now
 from vhil.run.settings import Settings
-from vhil.supervisor.bench import late_leaks, log_folders
+from vhil.supervisor.children import late_leaks, log_folders
 
 _QUICK_SECONDS = 0.05
 

@@ -1,5 +1,5 @@
 """The supervisor's side of a test: leases, children, engines and models. It needs no pytest."""
 
-from vhil.supervisor.bench import Bench
+from vhil.supervisor.children import Supervisor
 
-__all__ = ["Bench"]
+__all__ = ["Supervisor"]

@@ -19,7 +19,7 @@ from vhil.process.failures import (
     message_of,
     summarise,
 )
-from vhil.supervisor.bench import Trial
+from vhil.supervisor.children import Trial
 from vhil.triage import Triage, triage_files
 
 _NO_SPACE_BYTES = 16 << 20

@@ -17,8 +17,8 @@ from vhil.core.messages import Call
 from vhil.devices.leases import Lease
 from vhil.process.child import Child, gather
 from vhil.profiles.choose import Target
-from vhil.supervisor.nursery import Nursery
-from vhil.supervisor.station import Station
+from vhil.supervisor.fork_server import ForkServer
+from vhil.supervisor.leased_devices import LeasedDevices
 
 _IDLE_CHECK_SECONDS = 0.05
 _LATE_LEAKS = "leaks"
@@ -26,7 +26,7 @@ _CONFIRM = "vhil.child.context:confirm_devices"
 
 
 @dataclass
-class Tenant:
+class SharedChild:
     """A child that later tests may reuse, until one changes it."""
 
     key: object
@@ -57,7 +57,7 @@ class Trial:
     leaks: list[str] = field(default_factory=list)
 
 
-class Bench:
+class Supervisor:
     def __init__(
         self,
         target: Target,
@@ -71,12 +71,12 @@ class Bench:
         self.limits = target.profile.limits
         self.cold = cold
         self.trial = Trial("", 1, log_root)
-        self.nursery = Nursery(target, log_root, hooks, cold)
+        self.fork_server = ForkServer(target, log_root, hooks, cold)
         self._log_root = log_root
-        self._station = Station(target, log_root / "set-aside", notify)
+        self._devices = LeasedDevices(target, log_root / "set-aside", notify)
         self._children: list[Child] = []
-        self._tenants: list[Tenant] = []
-        self._idle: Tenant | None = None
+        self._shared: list[SharedChild] = []
+        self._idle: SharedChild | None = None
         self._host_child: Child | None = None
         self._testing = False
         self._lock = threading.Lock()
@@ -84,7 +84,7 @@ class Bench:
         threading.Thread(target=self._yield_while_idle, daemon=True).start()
 
     def is_set_aside(self, uid: str) -> bool:
-        return self._station.is_set_aside(uid)
+        return self._devices.is_set_aside(uid)
 
     def begin(self, name: str, device_count: int = 1, blocking: bool = False) -> Trial:
         with self._lock:
@@ -97,19 +97,19 @@ class Bench:
 
         Unless this test is the `last`, one child may stay for the next.
         """
-        trial, kept = self.trial, self._tenants[-1] if self._tenants else None
+        trial, kept = self.trial, self._shared[-1] if self._shared else None
         if kept and kept.reusable and kept.child.alive and not (failed or last or trial.blocking):
             self._idle, kept.last_user = kept, trial.name
             self._children.remove(kept.child)
         ended = bool(self._children)
         while self._children:
             self._children.pop().close()
-        self._tenants.clear()
+        self._shared.clear()
         if ended or (failed and trial.devices):
             trial.events, trial.leaks = self._inspect()
         spoilt = any(event.hardware for event in trial.events)
         with self._lock:
-            if spoilt or last or not self._idle or self._station.wanted_by_others:
+            if spoilt or last or not self._idle or self._devices.wanted_by_others:
                 self._vacate()
             self._testing = False
 
@@ -124,8 +124,8 @@ class Bench:
             idle = self._idle.child if self._idle else None
             for child in filter(None, [*self._children, idle, self._host_child]):
                 child.close()
-            self._station.release()
-        self.nursery.close()
+            self._devices.release()
+        self.fork_server.close()
 
     def start(
         self,
@@ -139,7 +139,7 @@ class Bench:
         blocking = self.target.plugin.blocking_environment if self.trial.blocking else {}
         variables = {**blocking, **(environment or {})}
         lease, log_dir = self._lease(), self.trial.log_dir
-        child = self.nursery.start(
+        child = self.fork_server.start(
             name, log_dir, lease, preload or self.trial.preload, stock, variables
         )
         self.trial.finished_logs.update(other.log for other in self._children if other.closed)
@@ -148,26 +148,26 @@ class Bench:
         self.trial.logs[child.log] = 0
         return child
 
-    def share(self, key: object, start: Callable[[], Child]) -> Tenant:
+    def share(self, key: object, start: Callable[[], Child]) -> SharedChild:
         """The child that the last test left under `key`, or else a new one."""
         self._lease()
         if self._idle and self._idle.key == key and self._idle.child.alive:
-            tenant, self._idle = self._idle, None
-            self._children.append(tenant.child)
-            self._note_log(tenant.child)
+            shared, self._idle = self._idle, None
+            self._children.append(shared.child)
+            self._note_log(shared.child)
         else:
-            tenant = Tenant(key, start())
-        self._tenants.append(tenant)
-        return tenant
+            shared = SharedChild(key, start())
+        self._shared.append(shared)
+        return shared
 
     def run(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a function on this test's devices, in a child that such calls share."""
         __tracebackhide__ = True
         key = "operators", self.trial.preload
-        tenant = next((t for t in self._tenants if t.key == key and not t.child.closed), None)
-        tenant = tenant or self.share(key, lambda: self.start_confirmed("operators"))
+        shared = next((t for t in self._shared if t.key == key and not t.child.closed), None)
+        shared = shared or self.share(key, lambda: self.start_confirmed("operators"))
         timeout = kwargs.pop("timeout", None) or self.limits.call_seconds
-        return tenant.child.call(function, *args, timeout=timeout, **kwargs)
+        return shared.child.call(function, *args, timeout=timeout, **kwargs)
 
     def run_together(self, calls: Sequence[tuple[Any, ...]], **options: Any) -> list[Any]:
         """Makes each `(function, *args)` call at once in a new child, with `start`'s options."""
@@ -190,15 +190,17 @@ class Bench:
         """Calls a function in a child that has no device."""
         __tracebackhide__ = True
         if self._host_child is None or self._host_child.closed:
-            self._host_child = self.nursery.start("host", self.trial.log_dir, None, TRANSFORMERS)
+            self._host_child = self.fork_server.start(
+                "host", self.trial.log_dir, None, TRANSFORMERS
+            )
         return self._host_child.call(function, *args, timeout=self.limits.start_seconds)
 
     def _lease(self) -> Lease:
-        trial, lease = self.trial, self._station.lease
+        trial, lease = self.trial, self._devices.lease
         if lease is None or len(lease.devices) != trial.device_count:
             # Never wait while holding devices: that is how deadlocks are made.
             self._vacate()
-            lease = self._station.take(trial.device_count, trial.name)
+            lease = self._devices.take(trial.device_count, trial.name)
         trial.devices = [device.uid for device in lease.devices]
         return lease
 
@@ -220,23 +222,23 @@ class Bench:
                 who = f"the {idle.child.name} that {idle.last_user} used last"
                 note.write_text(f"{who} leaked: {leaks[0]}", errors="replace")
         if leaks or any(event.hardware for event in events):
-            self._station.release()
+            self._devices.release()
 
     def _inspect(self) -> tuple[list[DeviceEvent], list[str]]:
         """Health, and with no child left, memory. A bad device's memory says nothing."""
-        events = self._station.events()
+        events = self._devices.events()
         unreadable = self._idle or any(event.hardware for event in events)
-        return events, [] if unreadable else self._station.leaks()
+        return events, [] if unreadable else self._devices.leaks()
 
     def _vacate(self) -> None:
         self._drop_idle()
-        self._station.release()
+        self._devices.release()
 
     def _yield_while_idle(self) -> None:
         """An xdist worker can sit between tests for as long as another waits for its devices."""
         while not self._closed.wait(_IDLE_CHECK_SECONDS):
             with self._lock:
-                if not self._testing and self._station.wanted_by_others:
+                if not self._testing and self._devices.wanted_by_others:
                     self._vacate()
 
 

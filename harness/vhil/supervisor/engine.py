@@ -13,7 +13,7 @@ from vhil.core.errors import UsageError
 from vhil.core.generation import Generation, Prompt
 from vhil.core.secrets import remember
 from vhil.process.child import Child
-from vhil.supervisor.bench import Bench
+from vhil.supervisor.children import Supervisor
 from vhil.supervisor.fit import blaming_the_profile, require_fit, require_kept
 from vhil.supervisor.models import Model
 from vhil.supervisor.workloads import Workload, locate
@@ -22,67 +22,69 @@ _OBSERVER = "vhil.child.observer"
 _QUIET_SECONDS = 0.25
 
 
-def specify(bench: Bench, model: Model, options: dict[str, Any]) -> EngineSpec:
+def specify(supervisor: Supervisor, model: Model, options: dict[str, Any]) -> EngineSpec:
     """Options that `EngineSpec` lacks are vLLM's own engine arguments."""
     remember(options)
     for name in ("tensor_parallel", "data_parallel"):
         if f"{name}_size" in options:
             options[name] = options.pop(f"{name}_size")
     own = {name: options.pop(name) for name in list(options) if name in EngineSpec.__annotations__}
-    profile = bench.target.profile
+    profile = supervisor.target.profile
     from_profile = profile.engine.keys() - options.keys()
     if getattr(profile.models, model.role, None):
         from_profile.add("model")
     spec = EngineSpec(
         model=str(model.path),
-        dtype=bench.target.dtype,
-        kv_cache_mb=bench.limits.kv_cache_mb,
+        dtype=supervisor.target.dtype,
+        kv_cache_mb=supervisor.limits.kv_cache_mb,
         overrides=profile.engine | options,
         from_profile=frozenset(from_profile),
     )
     spec = replace(spec, **own)
-    require_fit(bench, spec)
-    if bench.trial.blocking and bench.target.plugin.blocking_needs_eager:
+    require_fit(supervisor, spec)
+    if supervisor.trial.blocking and supervisor.target.plugin.blocking_needs_eager:
         spec = replace(spec, mode="eager")
-    return replace(spec, stock=spec.stock or bench.cold)
+    return replace(spec, stock=spec.stock or supervisor.cold)
 
 
-def record_runner(bench: Bench, spec: EngineSpec, runner: str | None) -> None:
+def record_runner(supervisor: Supervisor, spec: EngineSpec, runner: str | None) -> None:
     """A vLLM that has only the one runner ignores a request for the other."""
-    bench.trial.record.evidence(model_runner=runner)
+    supervisor.trial.record.evidence(model_runner=runner)
     if spec.model_runner not in (None, runner):
         raise missing(f"{spec.model_runner} model runner")
 
 
 class Engine:
-    def __init__(self, bench: Bench, spec: EngineSpec, test_folder: Path) -> None:
+    def __init__(self, supervisor: Supervisor, spec: EngineSpec, test_folder: Path) -> None:
         __tracebackhide__ = True
         if spec.overrides.get("pipeline_parallel_size", 1) != 1:
             raise UsageError("start_engine takes no pipeline_parallel_size. Use start_server.")
         self.spec = spec
-        self._bench = bench
+        self._supervisor = supervisor
         self._test_folder = test_folder
-        self._tenant = bench.share(spec, self._launch)
-        self._tenant.reusable = False
-        shared = self._tenant.state is not None
+        self._shared = supervisor.share(spec, self._launch)
+        self._shared.reusable = False
+        shared = self._shared.state is not None
         if shared:
             self.wait_until_idle()
             self.forget_prefixes()
         else:
             self._start()
-        self._tenant.reusable = not spec.stock
+        self._shared.reusable = not spec.stock
         self.activity()
-        bench.trial.record.evidence(engine="shared" if shared else "stock" if spec.stock else "new")
-        record_runner(bench, spec, self.startup[0].model_runner)
+        supervisor.trial.record.evidence(
+            engine="shared" if shared else "stock" if spec.stock else "new"
+        )
+        record_runner(supervisor, spec, self.startup[0].model_runner)
 
     @property
     def child(self) -> Child:
-        return self._tenant.child
+        return self._shared.child
 
     @property
     def startup(self) -> list[Startup]:
         """One a rank."""
-        return list(self._tenant.state)
+        return list(self._shared.state)
 
     def generate(
         self,
@@ -104,7 +106,7 @@ class Engine:
 
     def wait_until_idle(self) -> None:
         """Data-parallel ranks go on with dummy batches for a while after the last request."""
-        deadline = time.monotonic() + self._bench.limits.call_seconds
+        deadline = time.monotonic() + self._supervisor.limits.call_seconds
         before = None
         while self.spec.data_parallel > 1 and (now := self._observe("activity", False)) != before:
             assert time.monotonic() < deadline, "the engine keeps running with no request left"
@@ -143,31 +145,33 @@ class Engine:
 
     def retire(self) -> None:
         """It has been changed, so no later test may have it."""
-        self._tenant.reusable = False
+        self._shared.reusable = False
 
     def close(self) -> None:
         self.child.close()
 
     def _launch(self) -> Child:
         modules = preload.VERL if self.spec.verl else preload.ENGINE
-        return self._bench.start("engine", modules, self.spec.stock, self.spec.environment)
+        return self._supervisor.start("engine", modules, self.spec.stock, self.spec.environment)
 
     def _start(self) -> None:
         __tracebackhide__ = True
         began = time.monotonic()
-        timeout = self._bench.limits.start_seconds
-        with blaming_the_profile(self._bench, self.spec, self.child):
+        timeout = self._supervisor.limits.start_seconds
+        with blaming_the_profile(self._supervisor, self.spec, self.child):
             self.child.host("vhil.child.engine:LiveEngine", self.spec, timeout=timeout)
-        self._tenant.state = self._observe("attach")
+        self._shared.state = self._observe("attach")
         self.child.depend_on(rank.pid for rank in self.startup)
-        self._bench.trial.record.measure("start", time.monotonic() - began, unit="s", kind="time")
+        self._supervisor.trial.record.measure(
+            "start", time.monotonic() - began, unit="s", kind="time"
+        )
         settled = self._call("on_ranks", "vhil.child.settled:settled", self.spec.asked)
-        require_kept(self._bench, self.spec, settled)
+        require_kept(self._supervisor, self.spec, settled)
 
     def _observe(self, function: str, *args: Any) -> list[Any]:
         return list(self._call("on_ranks", f"{_OBSERVER}:{function}", *args))
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        timeout = self._bench.limits.call_seconds
+        timeout = self._supervisor.limits.call_seconds
         return self.child.call(f".{method}", *args, timeout=timeout, **kwargs)

@@ -23,7 +23,7 @@ from vhil.core.spelling import suggest
 from vhil.process.child import Child
 from vhil.process.failures import ChildCrashed, ChildFailure, ChildRaised
 from vhil.profiles.schema import Profile
-from vhil.supervisor.bench import Bench
+from vhil.supervisor.children import Supervisor
 from vhil.supervisor.models import read_config
 
 _REFUSALS = "vhil.child.refusals"
@@ -37,7 +37,7 @@ class UnfitModel(Skipped):
     """A skip that the choice of model caused. If nothing else ran, the set-up is at fault."""
 
 
-def require_fit(bench: Bench, spec: EngineSpec) -> None:
+def require_fit(supervisor: Supervisor, spec: EngineSpec) -> None:
     """All that can be told before the engine starts."""
     __tracebackhide__ = True
     if spec.mode not in (modes := get_args(Mode)):
@@ -47,29 +47,31 @@ def require_fit(bench: Bench, spec: EngineSpec) -> None:
         type(n) is int and n > 0 for n in (spec.tensor_parallel, spec.data_parallel, stages)
     ):
         raise UsageError("a tensor, data or pipeline parallel size is a whole number from 1.")
-    if (ranks := spec.ranks * stages) > bench.trial.device_count:
+    if (ranks := spec.ranks * stages) > supervisor.trial.device_count:
         raise UsageError(f"this engine needs @pytest.mark.devices({ranks}) on its test.")
-    _require_capabilities(bench, spec)
-    if clash := _clash(bench.target.profile, spec):
+    _require_capabilities(supervisor, spec)
+    if clash := _clash(supervisor.target.profile, spec):
         raise UsageError(f"the profile's engine.{clash} overrules what this test asks. Remove it.")
     if (_number(spec.arguments({}), "kv_cache_memory_bytes") or 0) > _MOST_CACHE_BYTES:
         raise UsageError("the KV cache is larger than the limit of 1 TB. Lower limits.kv_cache_mb.")
     length = MAX_LENGTH
     if "max_model_len" not in spec.from_profile:
         length = _number(spec.overrides, "max_model_len") or length
-    require_context(bench.target.profile, Path(spec.model), spec.overrides, length)
+    require_context(supervisor.target.profile, Path(spec.model), spec.overrides, length)
     require_divisible(Path(spec.model), spec.overrides, spec.tensor_parallel, spec.data_parallel)
 
 
-def _require_capabilities(bench: Bench, spec: EngineSpec) -> None:
+def _require_capabilities(supervisor: Supervisor, spec: EngineSpec) -> None:
     needs = {name: need for name, need in _CAPABILITY_FOR.items() if spec.overrides.get(name)}
     if spec.mode != "eager":
         needs[f"mode={spec.mode}"] = "compile" if spec.mode == "compile" else "graphs"
     if spec.model_runner == "v2":
         needs["model_runner=v2"] = "v2_runner"
     for name, need in needs.items():
-        if need not in bench.target.capabilities:
-            reason = f"{name} needs {need} ({CAPABILITIES[need]}), which {bench.target.name} lacks"
+        if need not in supervisor.target.capabilities:
+            reason = (
+                f"{name} needs {need} ({CAPABILITIES[need]}), which {supervisor.target.name} lacks"
+            )
             if name in spec.from_profile:
                 raise UsageError(f"{reason}. Remove it from the profile's [engine].")
             pytest.skip(reason)
@@ -140,24 +142,24 @@ def require_divisible(
         require(not width or width % ranks == 0, f"expert width of {width}", ranks)
 
 
-def require_kept(bench: Bench, spec: EngineSpec, ranks: Sequence[Settled]) -> None:
+def require_kept(supervisor: Supervisor, spec: EngineSpec, ranks: Sequence[Settled]) -> None:
     """vLLM changes what it cannot honour, at most with a warning."""
     __tracebackhide__ = True
     if ranks[0].unseen:
-        bench.trial.record.evidence(arguments_not_checked=ranks[0].unseen)
+        supervisor.trial.record.evidence(arguments_not_checked=ranks[0].unseen)
     # A test that sets these itself has replaced its mode.
     own = {name: value for name, value in spec.overrides.items() if name not in spec.from_profile}
     replaced = "enforce_eager" in own or "cudagraph_mode" in str(own.get("compilation_config"))
     for rank, settled in enumerate(ranks):
         for name, value in settled.changed.items():
-            change = f"vLLM changed {name} to {value} on {bench.target.name}"
+            change = f"vLLM changed {name} to {value} on {supervisor.target.name}"
             if name.partition(".")[0] not in own:
                 raise UsageError(f"{change}. Take that setting out of the profile.")
             if name not in settled.by_platform:
                 raise AssertionError(f"rank {rank} did not run as asked: {change}")
         if settled.changed:
             changes = ", ".join(f"{name} to {value}" for name, value in settled.changed.items())
-            pytest.skip(f"vLLM's platform for {bench.target.name} always changes {changes}")
+            pytest.skip(f"vLLM's platform for {supervisor.target.name} always changes {changes}")
         if not replaced and (lack := _lack(spec.mode, settled)):
             raise AssertionError(f"rank {rank} did not run as {spec.mode}: {lack}")
 
@@ -171,18 +173,18 @@ def _lack(mode: Mode, settled: Settled) -> str | None:
 
 
 @contextlib.contextmanager
-def blaming_the_profile(bench: Bench, spec: EngineSpec, child: Child) -> Iterator[None]:
+def blaming_the_profile(supervisor: Supervisor, spec: EngineSpec, child: Child) -> Iterator[None]:
     """A failed start stays the stack's, unless the profile is shown to be at fault."""
     __tracebackhide__ = True
     try:
         yield
     except (ChildRaised, ChildCrashed):
         with contextlib.suppress(ChildFailure, OSError):
-            _find_fault(bench, spec, child)
+            _find_fault(supervisor, spec, child)
         raise
 
 
-def _find_fault(bench: Bench, spec: EngineSpec, failed: Child) -> None:
+def _find_fault(supervisor: Supervisor, spec: EngineSpec, failed: Child) -> None:
     failed.close()
     with failed.log.open("rb") as file:
         file.seek(max(0, failed.log.stat().st_size - _LOG_TAIL_BYTES))
@@ -195,7 +197,10 @@ def _find_fault(bench: Bench, spec: EngineSpec, failed: Child) -> None:
     names = sorted(spec.from_profile & spec.overrides.keys())
     refused = [name for name in names if _is_refused(name, spec.overrides[name], log)]
     if not refused:
-        child, timeout = bench.start("profile-check", preload.ENGINE), bench.limits.start_seconds
+        child, timeout = (
+            supervisor.start("profile-check", preload.ENGINE),
+            supervisor.limits.start_seconds,
+        )
         if "model" in spec.from_profile:
             child.call(
                 f"{_REFUSALS}:check_model", spec, config.get("architectures"), timeout=timeout

@@ -18,7 +18,7 @@ from vhil.profiles.choose import Target
 from vhil.supervisor.environment import base_environment, require_caches
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, target: Target, log_root: Path, hooks: Sequence[str], cold: bool) -> None:
         self._target = target
         self._log_root = log_root

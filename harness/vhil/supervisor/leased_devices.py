@@ -10,7 +10,7 @@ from urllib.parse import quote
 from vhil.core.device_plugin import Device, DeviceEvent, HealthWatch
 from vhil.core.errors import MachineFault
 from vhil.core.locations import lease_dir
-from vhil.devices.leases import Lease, LeaseDesk
+from vhil.devices.leases import Lease, LeaseQueue
 from vhil.profiles.choose import Target
 
 # A driver frees a dead process's memory a little after the process has gone.
@@ -18,7 +18,7 @@ _SETTLE_SECONDS = 20.0
 _MEMORY_SLACK_MB = 512
 
 
-class Station:
+class LeasedDevices:
     def __init__(self, target: Target, set_aside: Path, notify: Callable[[str], None]) -> None:
         """`set_aside` is a folder, so that all of a run's processes shun the same devices."""
         self.lease: Lease | None = None
@@ -27,13 +27,13 @@ class Station:
         self._notify = notify
         self._shared = "exclusive" in target.profile.without
         leases = set_aside.with_name("leases") if self._shared else lease_dir()
-        self._desk = LeaseDesk(leases, self._healthy_devices)
+        self._queue = LeaseQueue(leases, self._healthy_devices)
         self._watch: HealthWatch | None = None
         self._gave_up: tuple[int, MachineFault] | None = None
 
     @property
     def wanted_by_others(self) -> bool:
-        return self.lease is not None and self._desk.is_wanted(self.lease)
+        return self.lease is not None and self._queue.is_wanted(self.lease)
 
     def is_set_aside(self, uid: str) -> bool:
         return self._note(uid).exists()
@@ -43,7 +43,7 @@ class Station:
             raise self._gave_up[1]  # Or each later test would wait as long again.
         patience = self._target.profile.limits.lease_seconds
         try:
-            self.lease = self._desk.acquire(count, purpose, patience, self._notify)
+            self.lease = self._queue.acquire(count, purpose, patience, self._notify)
             self._watch = self._target.plugin.watch(self.lease.devices)
         except MachineFault as fault:
             self.release()

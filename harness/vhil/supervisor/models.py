@@ -19,7 +19,7 @@ from vhil.core.reading import open_input, read_within
 from vhil.core.spelling import suggest
 from vhil.profiles.schema import Models as Roles
 from vhil.profiles.schema import ModelSource
-from vhil.supervisor.bench import Bench
+from vhil.supervisor.children import Supervisor
 
 _MAKERS = ("families.py", "tiny_models.py", "tiny_tokenizer.py", "user_models.py")
 _USER_MODELS = "vhil.child.user_models"
@@ -52,8 +52,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 class Models:
     """Two seeds of one role have the same architecture, and no tensor in common."""
 
-    def __init__(self, bench: Bench, run_seed: int) -> None:
-        self._bench = bench
+    def __init__(self, supervisor: Supervisor, run_seed: int) -> None:
+        self._supervisor = supervisor
         self._run_seed = run_seed
 
     def dense(self, seed: int = 0) -> Model:
@@ -65,8 +65,8 @@ class Models:
     def get(self, role: str, seed: int = 0) -> Model:
         if role not in (roles := {*FAMILIES, *Roles.model_fields}):
             raise UsageError(f"no model has the role {role!r}. {suggest(role, roles)}")
-        source: ModelSource | None = getattr(self._bench.target.profile.models, role, None)
-        drawn, dtype = 1000 * self._run_seed + seed, self._bench.target.dtype
+        source: ModelSource | None = getattr(self._supervisor.target.profile.models, role, None)
+        drawn, dtype = 1000 * self._run_seed + seed, self._supervisor.target.dtype
         if source is None:
             path = self._made(role, "vhil.child.tiny_models:make_tiny_model", role, drawn, dtype)
         elif source.layers:
@@ -83,14 +83,14 @@ class Models:
             f"{role}, seed {drawn}: {origin} ({config.get('model_type')}, "
             f"{config.get('num_hidden_layers', config.get('n_layer', '?'))} layers{cut})"
         )
-        if name not in (named := self._bench.trial.record.models):
+        if name not in (named := self._supervisor.trial.record.models):
             named.append(name)
         return Model(role, path)
 
     def _fetch(self, source: ModelSource) -> Path:
         if source.path is None:
             download = f"{_USER_MODELS}:download"
-            return Path(self._bench.run_on_host(download, source.hub, not source.layers))
+            return Path(self._supervisor.run_on_host(download, source.hub, not source.layers))
         folder = Path(source.path)
         read_config(folder)
         if not source.layers and not any(folder.glob("*.safetensors")):
@@ -102,7 +102,7 @@ class Models:
         folder = (
             cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
         )
-        _fill_once(folder, lambda draft: self._bench.run_on_host(maker, *args, draft))
+        _fill_once(folder, lambda draft: self._supervisor.run_on_host(maker, *args, draft))
         return folder
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from vhil.child.preload import VERL
 from vhil.core.messages import Call
 from vhil.process.child import Child, gather
-from vhil.supervisor.bench import Bench
+from vhil.supervisor.children import Supervisor
 from vhil.supervisor.engine import Engine
 from vhil.supervisor.models import Model
 
@@ -22,8 +22,8 @@ class Sync:
 
 
 class Trainer:
-    def __init__(self, bench: Bench, model: Model) -> None:
-        self._bench = bench
+    def __init__(self, supervisor: Supervisor, model: Model) -> None:
+        self._supervisor = supervisor
         self._model = model
         self._ranks: list[Child] = []
 
@@ -40,9 +40,9 @@ class Trainer:
         """
         __tracebackhide__ = True
         engine.retire()
-        spec, bench = engine.spec, self._bench
+        spec, supervisor = engine.spec, self._supervisor
         while len(self._ranks) < spec.ranks:
-            self._ranks.append(bench.start("trainer", VERL, spec.stock))
+            self._ranks.append(supervisor.start("trainer", VERL, spec.stock))
         shape = spec.tensor_parallel, spec.data_parallel
         calls = [(engine.child, Call(".serve_trainer", (), {}))]
         for rank, child in enumerate(self._ranks[: spec.ranks]):
@@ -50,14 +50,14 @@ class Trainer:
             calls.append(
                 (child, Call("vhil.child.trainer:send", arguments, {"extra": extra or {}}))
             )
-        _, *sent = gather(calls, bench.limits.call_seconds)
+        _, *sent = gather(calls, supervisor.limits.call_seconds)
         sync = Sync(
             sent[0]["transport"],
             min(rank["buckets"] for rank in sent),
             [segment for rank in sent for segment in rank["left_behind"]],
         )
-        bench.trial.record.evidence(transport=sync.transport, buckets=sync.buckets)
-        bench.trial.record.measure("sync", sent[0]["seconds"], unit="s", kind="time")
+        supervisor.trial.record.evidence(transport=sync.transport, buckets=sync.buckets)
+        supervisor.trial.record.measure("sync", sent[0]["seconds"], unit="s", kind="time")
         return sync
 
     def close(self) -> None:
