@@ -1,5 +1,5 @@
 """Turns vhil on for a plain `pytest suites/...`."""
 
-from vhil.plugin import activate as pytest_configure
+from vhil import activate as pytest_configure
 
 __all__ = ["pytest_configure"]

@@ -1,51 +1,69 @@
 """A hardware-in-the-loop regression harness for vLLM and verl.
 
-These names, the fixtures, the markers and the device protocol are the public API.
+These names are the public API for tests and device plugins. `vhil.workload` has that for children.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vhil.checks.logprobs import Mismatch, assert_differs, assert_matches
+    from vhil.checks.evidence import assert_ran_as
+    from vhil.checks.logprobs import assert_differs, assert_matches
+    from vhil.checks.record import Record
+    from vhil.checks.routing import Routed, assert_routed
     from vhil.checks.tensors import assert_same_tensors
     from vhil.child.context import current as child_context
+    from vhil.contract import Kind as ContractKind
+    from vhil.contract import check_contract, describe_drift
+    from vhil.core.deferred import deferred_imports
     from vhil.core.device_plugin import Check, Device, DeviceEvent, DevicePlugin, HealthWatch
-    from vhil.core.device_worker import DeviceWorker
-    from vhil.core.errors import MachineFault
-    from vhil.core.generation import prompts
+    from vhil.core.device_worker import DeviceWorker, Routing, Unsupported
+    from vhil.core.engine_spec import CAPTURE_SIZES, MAX_LENGTH
+    from vhil.core.errors import MachineFault, Mismatch, UsageError
+    from vhil.core.generation import Generation, prompts
+    from vhil.plugin import activate
+    from vhil.supervisor.engine import Engine
+    from vhil.supervisor.fit import require_model_fits
+    from vhil.supervisor.server import Server
+    from vhil.supervisor.workloads import OnDevice
+else:
+
+    def __getattr__(name: str) -> object:
+        from vhil.core.exports import exported
+
+        return exported(__name__, name)
+
 
 __all__ = [
+    "CAPTURE_SIZES",
+    "MAX_LENGTH",
     "Check",
+    "ContractKind",
     "Device",
     "DeviceEvent",
     "DevicePlugin",
     "DeviceWorker",
+    "Engine",
+    "Generation",
     "HealthWatch",
     "MachineFault",
     "Mismatch",
+    "OnDevice",
+    "Record",
+    "Routed",
+    "Routing",
+    "Server",
+    "Unsupported",
+    "UsageError",
+    "activate",
     "assert_differs",
     "assert_matches",
+    "assert_ran_as",
+    "assert_routed",
     "assert_same_tensors",
+    "check_contract",
     "child_context",
+    "deferred_imports",
+    "describe_drift",
     "prompts",
+    "require_model_fits",
 ]
-
-_HOMES = {
-    "core.generation": ("prompts",),
-    "checks.logprobs": ("Mismatch", "assert_differs", "assert_matches"),
-    "checks.tensors": ("assert_same_tensors",),
-    "core.device_plugin": ("Check", "Device", "DeviceEvent", "DevicePlugin", "HealthWatch"),
-    "core.device_worker": ("DeviceWorker",),
-    "core.errors": ("MachineFault",),
-    "child.context": ("child_context",),
-}
-
-
-def __getattr__(name: str) -> Any:
-    """Lazy, since every child and every pytest run in the environment imports this package."""
-    for home, names in _HOMES.items():
-        if name in names:
-            module = importlib.import_module(f"vhil.{home}")
-            return getattr(module, "current" if name == "child_context" else name)
-    raise AttributeError(f"module 'vhil' has no attribute {name!r}")

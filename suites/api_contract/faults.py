@@ -1,8 +1,8 @@
 """Drift in vLLM's API. A check that runs nothing sees no hook, so these edit a source copy."""
 
-from vhil.faults.registry import fault
+from vhil.workload import fault
 
-_FITS = "api_contract/test_api_contract.py::test_verl_fits_vllm"
+_FITS = "test_api_contract.py::test_verl_fits_vllm"
 _ENGINE = "vllm/v1/engine/async_llm.py"
 
 

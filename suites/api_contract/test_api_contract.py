@@ -4,18 +4,16 @@ from functools import cache
 
 import pytest
 
-from vhil.contract import Kind, Report, check, describe_drift, locate
+from vhil import ContractKind, check_contract, describe_drift
 
 pytestmark = pytest.mark.premerge
-each_kind = pytest.mark.parametrize("kind", list(Kind), ids=[kind.value for kind in Kind])
+each_kind = pytest.mark.parametrize("kind", list(ContractKind), ids=lambda kind: kind.value)
 
 
-@cache
-def report_on(consumer: str) -> Report:
-    return check(locate(consumer), locate("vllm"))
+report_on = cache(check_contract)
 
 
-def assert_no_drift(report: Report, kind: Kind, record) -> None:
+def assert_no_drift(report, kind, record):
     findings = [finding for finding in report.findings if finding.kind is kind]
     unguarded = [finding for finding in findings if not finding.guarded]
     record.evidence(
@@ -28,7 +26,7 @@ def assert_no_drift(report: Report, kind: Kind, record) -> None:
     if unguarded:
         raise AssertionError(describe_drift(unguarded))
     # Some releases of verl override and patch nothing; all of them import, read and call.
-    if kind not in (Kind.OVERRIDE, Kind.PATCH):
+    if kind not in (ContractKind.OVERRIDE, ContractKind.PATCH):
         assert report.uses[kind], f"no {kind.value} of {report.provider} was found to check"
 
 

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from vhil.faults.graphs import freeze_replays
-from vhil.faults.registry import fault, replacing, witness
-from vhil.process.hooks import after_import
+from vhil.workload import after_import, device_workers, fault, replacing, witness, wrapped
 
-_KERNELS = "device/test_kernels.py::test_kernel_matches_float64"
+_KERNELS = "test_kernels.py::test_kernel_matches_float64"
 
 
 @fault("device", f"{_KERNELS}[matmul-float32]", r"matmul.*over the limit")
@@ -31,7 +29,7 @@ def attention_ignores_the_mask() -> None:
         return original(*args, **kwargs | {"is_causal": False})
 
 
-@fault("device", "device/test_between_processes.py::test_all_reduce[warm]", r"all-reduce")
+@fault("device", "test_between_processes.py::test_all_reduce[warm]", r"all-reduce")
 def all_reduce_drops_the_tail() -> None:
     """The last element of a tensor is left out of an all-reduce."""
 
@@ -46,7 +44,23 @@ def all_reduce_drops_the_tail() -> None:
         module.all_reduce = all_but_last
 
 
-@fault("G2", "device/test_graphs.py::test_replay_matches_eager", r"replay \d", needs=("graphs",))
+@fault("G2", "test_graphs.py::test_replay_matches_eager", r"replay \d", needs=("graphs",))
 def graph_replays_stale_input() -> None:
     """A graph gives the result of its first input."""
-    freeze_replays()
+
+    def once(replay: Any, graph: Any) -> None:
+        if getattr(graph, "has_run", False):
+            witness()
+        else:
+            replay(graph)
+        graph.has_run = True
+
+    def frozen(graph_class: Any, worker: Any) -> Any:
+        graphs = graph_class(worker)
+        if not hasattr(graphs, "has_run"):
+            graphs.has_run, graphs.replay = False, wrapped(graphs.replay, once)
+        return graphs
+
+    workers: list[Any] = device_workers()
+    for worker in workers:
+        worker.graph_class = wrapped(worker.graph_class, frozen)

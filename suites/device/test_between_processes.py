@@ -4,6 +4,11 @@ import secrets
 
 import pytest
 
+from vhil import deferred_imports
+
+with deferred_imports():
+    from . import workloads
+
 needs = pytest.mark.needs
 
 
@@ -19,8 +24,8 @@ def test_shared_tensor_shows_each_write(on_devices, memory):
     address = f"\0vhil-{secrets.token_hex(8)}"
 
     written, read = on_devices(
-        ("write_shared", address, memory != "host"),
-        ("read_shared", address),
+        (workloads.write_shared, address, memory != "host"),
+        (workloads.read_shared, address),
         expandable_segments=memory == "expandable",
     )
 
@@ -34,7 +39,7 @@ def test_all_reduce(on_devices, device_count, record, processes):
     meeting = secrets.token_hex(4)
 
     wrong = on_devices(
-        *[("all_reduce", rank, device_count, meeting) for rank in range(device_count)],
+        *[(workloads.all_reduce, rank, device_count, meeting) for rank in range(device_count)],
         stock=processes == "stock",
     )
 

@@ -4,6 +4,11 @@ import importlib.util
 
 import pytest
 
+from vhil import deferred_imports
+
+with deferred_imports():
+    from . import workloads
+
 # The same kernels run both ways, but the order of an atomic sum may differ.
 STEPS_ALLOWED = 4
 
@@ -14,7 +19,7 @@ def test_replay_matches_eager(on_device, record, seed):
     if importlib.util.find_spec("transformers") is None:
         pytest.skip("needs transformers, for its MoE block")
 
-    distances, step, replays = on_device("replay_moe_block", seed)
+    distances, step, replays = on_device(workloads.replay_moe_block, seed)
 
     limit = STEPS_ALLOWED * step
     record.evidence(replays=replays)

@@ -10,9 +10,7 @@ import torch
 import torch.multiprocessing  # Teaches connections to send a tensor as a handle.
 
 from vhil import child_context
-from vhil.child.digests import digest
-from vhil.child.replays import count_replays
-from vhil.core.attach import member
+from vhil.workload import count_replays, digest, member
 
 
 def _attention(query: Any, key: Any, value: Any) -> Any:

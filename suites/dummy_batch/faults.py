@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-from vhil.faults.registry import fault, on_each_worker, replacing, witness
+from vhil.workload import fault, on_each_worker, replacing, witness
 
-_PARALLEL = "dummy_batch/test_data_parallel.py::"
+_PARALLEL = "test_data_parallel.py::"
 _EACH_RANK = f"{_PARALLEL}test_each_rank_busy_in_turn[dp2]"
 _STALE = r"^device-memory-fault|^operator-failure"
 
@@ -21,7 +21,7 @@ def _around_each_dummy_batch(run: Callable[[Callable[[], Any], Any], Any]) -> No
     on_each_worker(change)
 
 
-def before_each_dummy_batch(act: Callable[[Any], None]) -> None:
+def _before_each_dummy_batch(act: Callable[[Any], None]) -> None:
     def run(execute: Callable[[], Any], worker: Any) -> Any:
         act(worker)
         return execute()
@@ -60,7 +60,7 @@ def idle_rank_replays_stale_metadata() -> None:
 
 @fault(
     "D1",
-    "dummy_batch/test_one_device.py::test_dummy_batches_move_nothing[moe-full]",
+    "test_one_device.py::test_dummy_batches_move_nothing[moe-full]",
     rf"{_STALE}|a disturbed request|moved log-probabilities",
     needs=("graphs",),
 )
@@ -82,12 +82,12 @@ def idle_rank_reads_stale_input() -> None:
             # At the model's door, since vLLM's second model runner clears the buffer before that.
             worker.get_model().register_forward_pre_hook(spoil, with_kwargs=True)
 
-    before_each_dummy_batch(leave_stale)
+    _before_each_dummy_batch(leave_stale)
 
 
 @fault(
     "D2",
-    "dummy_batch/test_one_device.py::test_dummy_batches_move_nothing[moe-eager]",
+    "test_one_device.py::test_dummy_batches_move_nothing[moe-eager]",
     r"a disturbed request|moved log-probabilities",
     size=1.0,
 )
@@ -100,7 +100,7 @@ def dummy_batch_writes_the_cache(size: float) -> None:
         for part in cache if isinstance(cache, list | tuple) else [cache]:
             part[..., 1, :] *= 1 - size
 
-    before_each_dummy_batch(write)
+    _before_each_dummy_batch(write)
 
 
 @fault(

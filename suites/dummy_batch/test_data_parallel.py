@@ -2,10 +2,12 @@
 
 import pytest
 
-from vhil import assert_matches, prompts
-from vhil.checks.evidence import assert_ran_as
-from vhil.core.engine_spec import MAX_LENGTH
+from vhil import MAX_LENGTH, assert_matches, assert_ran_as, deferred_imports, prompts
 
+with deferred_imports():
+    from . import workloads
+
+pytestmark = pytest.mark.shares_engine("setup")
 needs, nightly = pytest.mark.needs, pytest.mark.nightly
 TWO, MOST = pytest.mark.devices(2), pytest.mark.devices(4, up_to=8)
 TOKENS = 24
@@ -145,6 +147,6 @@ def test_idle_after_a_prefill(ranks):
 @pytest.mark.parametrize("setup", [pytest.param("dp2", marks=TWO)])
 def test_ranks_pad_only_when_all_have_graphs(ranks):
     for graph_modes, expected in [([1, 1], [5, 5]), ([1, 0], [5, 1]), ([0, 0], [5, 1])]:
-        settled = ranks.engine.on_ranks("agree_on_padding", [5, 1], graph_modes)
+        settled = ranks.engine.on_ranks(workloads.agree_on_padding, [5, 1], graph_modes)
 
         assert settled == [expected] * 2, f"with graph modes {graph_modes}, counts are {settled}"

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
-from vhil import assert_matches, prompts
-from vhil.checks.evidence import assert_ran_as
+from vhil import assert_matches, assert_ran_as, deferred_imports, prompts
 
+with deferred_imports():
+    from . import workloads
+
+pytestmark = pytest.mark.shares_engine("role")
 needs = pytest.mark.needs
 PROMPTS = [*prompts(4), *prompts(1, length=200)]
 # Short enough for a piecewise graph.
@@ -30,7 +33,7 @@ def check_dummy_batches(start_engine, models, reference, record):
 
         undisturbed = generate()
         repeatable = all(identical(generate(), undisturbed) for _ in range(2))
-        engine.on_ranks("interleave_dummy_batches")
+        engine.on_ranks(workloads.interleave_dummy_batches)
         engine.activity()
         disturbed = generate()
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from vhil.child.observer import around
-from vhil.core.attach import hook
+from vhil.workload import around, hook
 
 
 def interleave_dummy_batches(worker: Any) -> None:

@@ -4,16 +4,15 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-from vhil.child.context import current
-from vhil.faults.registry import fault, on_each_worker, replacing, witness, wrapped
-from vhil.process.hooks import after_import
+from vhil import child_context
+from vhil.workload import after_import, around, fault, on_each_worker, replacing, witness, wrapped
 
-_ARMS = "graph_parity/test_arms.py::test_every_arm_agrees"
+_ARMS = "test_arms.py::test_every_arm_agrees"
 
 
 @fault(
     "G1",
-    "graph_parity/test_operators.py::test_moe_operators_match_their_schemas[vllm-ernie]",
+    "test_operators.py::test_moe_operators_match_their_schemas[vllm-ernie]",
     r"moe_forward_shared fails opcheck.*mutat",
 )
 def moe_operator_overwrites_its_input() -> None:
@@ -113,32 +112,27 @@ def full_graphs_never_chosen() -> None:
     on_each_worker(change)
 
 
-def freeze_replays() -> None:
-    """Every graph runs once, and after that leaves its outputs as they were."""
-
-    @replacing("vhil.child.replays:count_replays")
-    def count_replays(original: Any, *args: Any) -> None:
-        def once(launch: Any, graph: Any) -> None:
-            if getattr(graph, "has_run", False):
-                witness()
-            else:
-                launch(graph)
-            graph.has_run = True
-
-        graph_class = current().worker.graph_class()
-        graph_class.replay = wrapped(graph_class.replay, once)
-        original(*args)
-
-
 @fault("G2", f"{_ARMS}[ernie-1-piecewise]", r"the piecewise arm", needs=("graphs",))
 def engine_graph_replays_stale_input() -> None:
     """An engine's graphs give the results of their first input."""
-    freeze_replays()
+
+    def once(replay: Any, graph: Any) -> None:
+        if getattr(graph, "has_run", False):
+            witness()
+        else:
+            replay(graph)
+        graph.has_run = True
+
+    def change(worker: Any) -> None:
+        graph_class = child_context().worker.graph_class()
+        graph_class.replay = wrapped(graph_class.replay, once)
+
+    on_each_worker(change)
 
 
 @fault(
     "G4",
-    "graph_parity/test_arms.py::test_capture_memory_is_bounded[short]",
+    "test_arms.py::test_capture_memory_is_bounded[short]",
     r"capturing graphs took",
     needs=("graphs",),
 )
@@ -146,14 +140,19 @@ def capture_hoards_memory() -> None:
     """Capturing graphs holds on to 3 GB."""
     hoard: list[Any] = []
 
-    @replacing("vhil.child.observer:Observer._capture")
-    def measure(original: Any, observer: Any, capture: Any, *args: Any, **kwargs: Any) -> Any:
-        def hoarding(capture: Any, *args: Any, **kwargs: Any) -> Any:
-            import torch
+    def hoarding(capture: Any, *args: Any, **kwargs: Any) -> Any:
+        import torch
 
-            witness()
-            device = current().worker.device_type
-            hoard.append(torch.ones(3 << 30, dtype=torch.uint8, device=device))
-            return capture(*args, **kwargs)
+        witness()
+        device = child_context().worker.device_type
+        hoard.append(torch.ones(3 << 30, dtype=torch.uint8, device=device))
+        return capture(*args, **kwargs)
 
-        return original(observer, wrapped(capture, hoarding), *args, **kwargs)
+    def change(worker: Any) -> None:
+        def warm_up(original: Any) -> Any:
+            around(worker.model_runner, "capture_model", hoarding)
+            return original()
+
+        around(worker, "compile_or_warm_up_model", warm_up)
+
+    on_each_worker(change)

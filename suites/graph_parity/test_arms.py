@@ -5,9 +5,7 @@ Each arm adds one thing to the last, so the first to fail says what is at fault.
 
 import pytest
 
-from vhil import assert_matches, prompts
-from vhil.checks.evidence import assert_ran_as
-from vhil.core.engine_spec import CAPTURE_SIZES
+from vhil import CAPTURE_SIZES, assert_matches, assert_ran_as, prompts
 
 needs, two, nightly = pytest.mark.needs, pytest.mark.devices(2), pytest.mark.nightly
 # On a capture size, between two, on one again with other prompts, and beyond them all.
@@ -70,12 +68,14 @@ def check_arm(start_engine, models, reference, record, eager_outputs):
     return check
 
 
+@pytest.mark.shares_engine("role", "tensor_parallel")
 @pytest.mark.parametrize(("role", "tensor_parallel", "arm"), list(cases()))
 def test_every_arm_agrees(check_arm, role, tensor_parallel, arm):
     check_arm(role, arm, tensor_parallel=tensor_parallel)
 
 
 @needs("graphs", "v2_runner")
+@pytest.mark.shares_engine("role", "tensor_parallel")
 @pytest.mark.parametrize("arm", GRAPH_ARMS)
 @pytest.mark.parametrize(
     ("role", "tensor_parallel"),

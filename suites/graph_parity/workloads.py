@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from vhil.child.observer import model_of
-from vhil.child.routers import moe_entries
-from vhil.core.attach import hook, member, missing
+from vhil.workload import hook, member, missing, model_of, moe_entries
 
 # What torch.compile relies on: the declared mutations and aliases, and the fake kernel's shapes.
 _CHECKS = ("test_schema", "test_faketensor")

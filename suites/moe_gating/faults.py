@@ -1,19 +1,16 @@
 """Faults in choosing experts."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from vhil.devices.registry import load_plugin, plugin_names
-from vhil.faults.registry import fault, replacing, witness, wrapped
-from vhil.process.hooks import after_import
+from vhil.workload import after_import, device_workers, fault, replacing, witness, wrapped
 
 _ROUTERS = "vllm.model_executor.layers.fused_moe.router"
-_ALONE = "moe_gating/test_router.py::test_router_follows_the_definition"
-_FAMILY = "moe_gating/test_whole_models.py::test_family_matches_the_reference"
+_ALONE = "test_router.py::test_router_follows_the_definition"
+_FAMILY = "test_whole_models.py::test_family_matches_the_reference"
 _GROUPED = f"{_ALONE}[grouped-sigmoid-256-bfloat16]"
 _SOFTMAX = f"{_ALONE}[softmax-128-bfloat16]"
 
@@ -51,8 +48,8 @@ def _tamper_with_routers(tamper: Tamper) -> None:
         )
         setattr(module.BaseRouter, name, wrapped(getattr(module.BaseRouter, name), in_router))
 
-    for name in plugin_names():
-        for function in pkgutil.resolve_name(load_plugin(name).worker).router_functions:
+    for worker in device_workers():
+        for function in worker.router_functions:
             replacing(function)(in_function)
 
 
@@ -140,7 +137,7 @@ def nan_row_repeats_an_expert() -> None:
 
 @fault(
     "M6",
-    "moe_gating/test_router.py::test_router_takes_zero_tokens[softmax-8-bfloat16]",
+    "test_router.py::test_router_takes_zero_tokens[softmax-8-bfloat16]",
     r"numel\(\) == 0",
 )
 def zero_tokens_crash() -> None:

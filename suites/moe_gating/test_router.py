@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from vhil import Mismatch
-from vhil.checks.record import Record
-from vhil.checks.routing import assert_routed
-from vhil.core.device_worker import Routing
+from vhil import Mismatch, Record, Routing, assert_routed, deferred_imports
+
+with deferred_imports():
+    from . import workloads
 
 pytestmark = pytest.mark.premerge
 
@@ -64,7 +64,7 @@ def check_gate(on_device, record, seed, target):
 
     def check(gate, dtype, empty=False, vendor=""):
         routing, bias_centre = GATES[gate]
-        routed = on_device("route", routing, dtype, bias_centre, seed, empty, vendor)
+        routed = on_device(workloads.route, routing, dtype, bias_centre, seed, empty, vendor)
         if vendor and isinstance(routed, str):
             return False
         calls, operators, uncompiled = routed

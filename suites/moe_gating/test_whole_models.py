@@ -2,8 +2,10 @@
 
 import pytest
 
-from vhil import Mismatch, assert_matches, prompts
-from vhil.core.device_worker import Routing
+from vhil import Mismatch, Routing, assert_matches, deferred_imports, prompts
+
+with deferred_imports():
+    from . import workloads
 
 FAMILIES = [
     "moe",
@@ -26,6 +28,7 @@ def matches(outputs, expected):
 
 
 @pytest.mark.premerge
+@pytest.mark.shares_engine("role")
 @pytest.mark.parametrize("role", FAMILIES)
 def test_family_matches_the_reference(start_engine, models, reference, role):
     model = models.get(role)
@@ -45,11 +48,12 @@ def test_family_matches_the_reference(start_engine, models, reference, role):
 @pytest.mark.premerge
 @pytest.mark.emulated
 @pytest.mark.cpu  # On some accelerators, vLLM fuses the router into the experts' kernel.
+@pytest.mark.shares_engine("role")
 @pytest.mark.parametrize("role", ["moe"])
 def test_the_router_tested_alone_is_the_engines(start_engine, models, record, role):
     engine = start_engine(models.get(role))
 
-    [(alone, live)] = engine.on_ranks("functions_behind_both", Routing(16, 2))
+    [(alone, live)] = engine.on_ranks(workloads.functions_behind_both, Routing(16, 2))
 
     record.evidence(router=alone)
     assert alone, "the router alone called none of vLLM's routing functions"

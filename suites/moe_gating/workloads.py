@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vhil import child_context
-from vhil.checks.routing import Routed
-from vhil.core.device_worker import Routing, Unsupported
+from vhil import Routed, Routing, Unsupported, child_context
 
 # 8,192 is vLLM's usual start-up profile, where a gate first meets a large input.
 _TOKEN_COUNTS = (1, 1024, 1025, 8192)

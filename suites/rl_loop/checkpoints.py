@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from vhil.child.training.records import Update
+from .records import Update
 
 
 def compare(before: Path, after: Path, prompts: list[str], response_tokens: int) -> Update:

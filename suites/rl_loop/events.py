@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from vhil.process.hooks import after_import
+from vhil.workload import after_import
 
 EVENTS_VARIABLE = "VHIL_TRAINING_EVENTS"
 
 
-def note(kind: str, **details: Any) -> None:
+def _note(kind: str, **details: Any) -> None:
     with Path(os.environ[EVENTS_VARIABLE]).open("a") as events:
         events.write(json.dumps({"kind": kind, **details}) + "\n")
 
@@ -34,7 +34,7 @@ def _note_start(engine_class: Any) -> None:
     @functools.wraps(start)
     def noted(engine: Any, *args: Any, **kwargs: Any) -> None:
         start(engine, *args, **kwargs)
-        note("engine", tensor_parallel=engine.vllm_config.parallel_config.tensor_parallel_size)
+        _note("engine", tensor_parallel=engine.vllm_config.parallel_config.tensor_parallel_size)
 
     engine_class.__init__ = noted
 
@@ -45,7 +45,7 @@ def _note_sleep_state_after(engine_class: Any, name: str) -> None:
     @functools.wraps(method)
     async def noted(engine: Any, *args: Any, **kwargs: Any) -> Any:
         result = await method(engine, *args, **kwargs)
-        note("sleep", asleep=await engine.is_sleeping())
+        _note("sleep", asleep=await engine.is_sleeping())
         return result
 
     setattr(engine_class, name, noted)

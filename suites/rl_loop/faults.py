@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from vhil.faults.registry import fault, replacing, witness
-from vhil.process.hooks import after_import
+from vhil.workload import after_import, fault, replacing, witness
 
 _DRAIN = "wait_for_requests_to_drain"
 
 
 @fault(
     "rl_loop",
-    "rl_loop/test_grpo.py::test_rollout_follows_the_trainer",
+    "test_grpo.py::test_rollout_follows_the_trainer",
     r"^mismatch: .*the sync after step 2",
     nightly=True,
 )
@@ -27,7 +26,7 @@ def trainer_skips_a_sync() -> None:
 
 @fault(
     "A2",
-    "rl_loop/test_grpo.py::test_rollout_sleeps_and_wakes_between_steps",
+    "test_grpo.py::test_rollout_sleeps_and_wakes_between_steps",
     rf"no attribute '{_DRAIN}'",
     nightly=True,
 )

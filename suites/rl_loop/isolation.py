@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vhil.child.loopback import LOOPBACK, confine_stores
-from vhil.core.attach import missing
-from vhil.process.hooks import after_import
+from vhil.workload import after_import, confine_stores, missing
+
+_LOOPBACK = "127.0.0.1"
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -20,7 +20,7 @@ def environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": LOOPBACK,
+        "VLLM_HOST_IP": _LOOPBACK,
         "GLOO_SOCKET_IFNAME": "lo",
         # Online, `datasets` reports each load, even of a local file.
         "HF_HUB_OFFLINE": "1",
@@ -32,7 +32,7 @@ def environment(folder: Path) -> dict[str, str]:
 def ray_arguments() -> dict[str, Any]:
     return {
         "address": "local",
-        "_node_ip_address": LOOPBACK,
+        "_node_ip_address": _LOOPBACK,
         "include_dashboard": False,
         # A stated count stops Ray's search for these, which can end at a cloud metadata server.
         "resources": {"TPU": 0},

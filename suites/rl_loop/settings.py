@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vhil.child.training import isolation
-from vhil.child.training.records import Plan
+from . import isolation
+from .records import Plan
 
 _HERE = Path(__file__).parent
 _ACTOR = "actor_rollout_ref.actor"
@@ -17,13 +17,14 @@ _ROLLOUT = "actor_rollout_ref.rollout"
 # Each is enough at a token a byte.
 _PROMPT_TOKENS = 896
 _TOOL_EXCHANGE_TOKENS = 160
+# This package has one name in a checkout, and another in a wheel.
+AGENT_LOOP = {"name": "scripted_call", "_target_": f"{__package__}.tool_agent.ScriptedCallLoop"}
 _TOOL_SETTINGS = {
     f"{_ROLLOUT}.multi_turn.enable": True,
     f"{_ROLLOUT}.multi_turn.format": "hermes",
     f"{_ROLLOUT}.multi_turn.max_assistant_turns": 2,
     f"{_ROLLOUT}.multi_turn.function_tool_path": _HERE / "tool.py",
-    f"{_ROLLOUT}.agent.agent_loop_config_path": _HERE / "tool_agent.yaml",
-    f"{_ROLLOUT}.agent.default_agent_loop": "scripted_call",
+    f"{_ROLLOUT}.agent.default_agent_loop": AGENT_LOOP["name"],
 }
 
 
@@ -44,6 +45,10 @@ class Files:
     @property
     def events(self) -> Path:
         return self.folder / "events.jsonl"
+
+    @property
+    def agent_loops(self) -> Path:
+        return self.folder / "agent-loops.yaml"
 
     @property
     def rollouts(self) -> Path:
@@ -106,6 +111,7 @@ def settings(
         f"+{_ROLLOUT}.enable_sleep_mode": plan.sleep and can_sleep,
         **{f"+{_ROLLOUT}.engine_kwargs.vllm.{name}": value for name, value in plan.engine.items()},
         **(_TOOL_SETTINGS if plan.tool else {}),
+        **({f"{_ROLLOUT}.agent.agent_loop_config_path": files.agent_loops} if plan.tool else {}),
         "trainer.n_gpus_per_node": ranks,
         "trainer.total_training_steps": plan.steps,
         "trainer.val_before_train": False,

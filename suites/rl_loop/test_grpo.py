@@ -4,10 +4,14 @@ from itertools import groupby
 
 import pytest
 
-from vhil.child.training.records import Plan
-from vhil.child.training.settings import context_length
-from vhil.child.training.verdict import assert_trained, gap_limit
-from vhil.supervisor.fit import require_context, require_divisible
+from vhil import deferred_imports, require_model_fits
+
+from .records import Plan
+from .settings import context_length
+from .verdict import assert_trained, gap_limit
+
+with deferred_imports():
+    from . import workloads
 
 pytestmark = [pytest.mark.nightly, pytest.mark.needs("verl")]
 
@@ -20,10 +24,9 @@ def train(on_device, target, record, device_count):
     def run_and_judge(model, **options):
         engine = {"kv_cache_memory_bytes": limits.kv_cache_mb << 20, **target.profile.engine}
         plan = Plan(model.path, engine, **options)
-        require_context(target.profile, model.path, engine, context_length(plan))
-        require_divisible(model.path, engine, tensor_parallel=device_count)
+        require_model_fits(target, model.path, engine, context_length(plan), device_count)
         timeout = limits.start_seconds + limits.call_seconds
-        run = on_device("train", plan, stock=True, timeout=timeout)
+        run = on_device(workloads.train, plan, stock=True, timeout=timeout)
         record.evidence(model_runner=run.model_runner)
         assert_trained(run, gap_limit(target.dtype, experts=model.role == "moe"), record)
         return run

@@ -1,10 +1,11 @@
-"""The tool that verl loads from this file."""
+"""The tool that verl loads from this file, outside its package."""
 
+import json
+import os
 import uuid
+from pathlib import Path
 
 from verl.tools.function_tool import function_tool
-
-from vhil.child.training.events import note
 
 
 @function_tool
@@ -16,5 +17,6 @@ def ticket(queue: str) -> str:
     """
     # Unguessable, so a rollout that holds the reply must have got it from here.
     reply = uuid.uuid4().hex[:12]
-    note("tool", queue=queue, reply=reply)
+    with Path(os.environ["VHIL_TRAINING_EVENTS"]).open("a") as events:
+        events.write(json.dumps({"kind": "tool", "queue": queue, "reply": reply}) + "\n")
     return reply

@@ -3,11 +3,10 @@
 import math
 from collections import defaultdict
 
-from vhil.checks.logprobs import Mismatch
-from vhil.checks.record import Record
-from vhil.child.training.records import Run, Step
-from vhil.core.attach import missing
-from vhil.core.errors import UsageError
+from vhil import Mismatch, Record, UsageError
+from vhil.workload import missing
+
+from .records import Run, Step
 
 # The mean over rollouts of |rollout - trainer| in mean log-probability a token. verl's
 # `rollout_probs_diff` is not in log space, and its `k3_kl` lets one flipped expert dominate.

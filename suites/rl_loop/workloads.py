@@ -7,19 +7,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vhil.child.context import Context
-from vhil.child.model_runner import note_runner, noted_runner
-from vhil.child.training import checkpoints, events, isolation, task
-from vhil.child.training.records import Plan, Rollout, Run, Step
-from vhil.child.training.settings import Files, as_overrides, settings
-from vhil.process.startup import hand_down
+from vhil import child_context
+from vhil.workload import hand_down, note_runner, noted_runner
+
+from . import checkpoints, events, isolation, task
+from .records import Plan, Rollout, Run, Step
+from .settings import AGENT_LOOP, Files, as_overrides, settings
 
 _HOOKS = (isolation.confine, events.watch_engine, note_runner)
 
 
-def train(plan: Plan, context: Context) -> Run:
+def train(plan: Plan) -> Run:
     """Trains on all the leased devices, with the working directory as the run's folder."""
-    files = Files(Path.cwd())
+    files, context = Files(Path.cwd()), child_context()
+    files.agent_loops.write_text(json.dumps([AGENT_LOOP]))
     task.write_prompts(files.prompts, plan.steps * plan.prompts_per_step)
     chosen = settings(
         plan,

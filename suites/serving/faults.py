@@ -3,25 +3,28 @@
 import ctypes
 from typing import Any
 
-from vhil.faults.dummy_batches import before_each_dummy_batch
-from vhil.faults.registry import fault, replacing, witness
+from vhil.workload import around, fault, on_each_worker, replacing, witness
 
-_TOOL_CALL = "serving/test_tool_calls.py::test_tool_call_beside_an_idle_rank[warm]"
+_TOOL_CALL = "test_tool_calls.py::test_tool_call_beside_an_idle_rank[warm]"
 
 
 @fault("D1", _TOOL_CALL, r"^crash|Segmentation|Segfault|SIGSEGV|answered 500")
 def idle_rank_crashes_under_the_server() -> None:
     """An idle rank reads unmapped memory in its dummy batch (vllm#26897)."""
 
-    def crash(worker: Any) -> None:
-        if worker.vllm_config.parallel_config.data_parallel_rank:
-            witness()
-            ctypes.string_at(0)
+    def change(worker: Any) -> None:
+        def crash(execute: Any) -> Any:
+            if worker.vllm_config.parallel_config.data_parallel_rank:
+                witness()
+                ctypes.string_at(0)
+            return execute()
 
-    before_each_dummy_batch(crash)
+        around(worker, "execute_dummy_batch", crash)
+
+    on_each_worker(change)
 
 
-@fault("serving", "serving/test_requests.py::test_completion[warm]", r"streamed")
+@fault("serving", "test_requests.py::test_completion[warm]", r"streamed")
 def stream_drops_a_token() -> None:
     """A streamed answer lacks its first piece of text."""
 

@@ -2,11 +2,15 @@
 
 import pytest
 
-from vhil import assert_matches, prompts
+from vhil import assert_matches, deferred_imports, prompts
 
-pytestmark = pytest.mark.parametrize(
-    "setup", ["warm", pytest.param("stock", marks=pytest.mark.nightly)]
-)
+with deferred_imports():
+    from . import workloads
+
+pytestmark = [
+    pytest.mark.parametrize("setup", ["warm", pytest.param("stock", marks=pytest.mark.nightly)]),
+    pytest.mark.shares_engine("setup"),
+]
 
 TOKENS = 32
 MESSAGE = "Hello there. 你好。"
@@ -23,7 +27,9 @@ def server(start_server, model, setup):
 
 
 def both_ways(server, prompt):
-    whole, streamed = (server.ask("ask", prompt, TOKENS, stream) for stream in (False, True))
+    whole, streamed = (
+        server.ask(workloads.ask, prompt, TOKENS, stream) for stream in (False, True)
+    )
     assert len(streamed["arrivals"]) > 1, "the streamed answer came in one piece"
     assert streamed["generation"].tokens == whole["generation"].tokens, "streamed tokens differ"
     assert streamed["text"] == whole["text"], (
@@ -45,20 +51,20 @@ def test_chat(server, model, reference):
     whole, streamed = both_ways(server, MESSAGE)
 
     chat = whole["generation"]
-    prompt, text = server.ask("tokenizer_view", str(model.path), MESSAGE, chat.tokens)
+    prompt, text = server.ask(workloads.tokenizer_view, str(model.path), MESSAGE, chat.tokens)
     assert chat.prompt == prompt, "the server's chat prompt is not the one that the template gives"
     # Bytes that end midway through a character may be held back.
     assert whole["text"].rstrip("\ufffd") == text.rstrip("\ufffd"), "the text is not its tokens'"
     assert_matches([chat, streamed["generation"]], reference(model))
-    completion = server.ask("ask", prompt, TOKENS, False)["generation"]
+    completion = server.ask(workloads.ask, prompt, TOKENS, False)["generation"]
     assert completion.tokens == chat.tokens, "a chat and a completion of the same prompt differ"
 
 
 def test_speed_is_measured(server, record):
     tokens = 128
-    server.ask("ask", prompts(1)[0], 4, True)
+    server.ask(workloads.ask, prompts(1)[0], 4, True)
 
-    answer = server.ask("ask", prompts(1, seed=1)[0], tokens, True)
+    answer = server.ask(workloads.ask, prompts(1, seed=1)[0], tokens, True)
 
     first, last = answer["arrivals"][0], answer["arrivals"][-1]
     assert len(answer["generation"].tokens) == tokens

@@ -5,10 +5,14 @@ import re
 
 import pytest
 
-from vhil import assert_matches, prompts
+from vhil import assert_matches, deferred_imports, prompts
+
+with deferred_imports():
+    from . import workloads
 
 
 @pytest.mark.devices(2)
+@pytest.mark.shares_engine("setup")
 @pytest.mark.parametrize("setup", ["warm", pytest.param("stock", marks=pytest.mark.nightly)])
 def test_tool_call_beside_an_idle_rank(start_server, models, reference, target, record, setup):
     model = models.moe()
@@ -23,7 +27,7 @@ def test_tool_call_beside_an_idle_rank(start_server, models, reference, target, 
     )
 
     for rank, stream in [(0, False), (1, True)]:
-        call = server.ask("call_tool", rank, stream)
+        call = server.ask(workloads.call_tool, rank, stream)
 
         record.evidence(**{f"call_on_rank_{rank}": call})
         # The choice of tool is `auto`, so nothing but the parser can have made a call of the text.
@@ -32,7 +36,7 @@ def test_tool_call_beside_an_idle_rank(start_server, models, reference, target, 
         assert (call["finish"], call["content"].strip()) == ("tool_calls", ""), call
 
     afterwards = [
-        server.ask("ask", prompt, 32, False, rank)["generation"]
+        server.ask(workloads.ask, prompt, 32, False, rank)["generation"]
         for rank, prompt in enumerate(prompts(2))
     ]
     assert_matches(afterwards, reference(model), label="the server, after the tool calls,")

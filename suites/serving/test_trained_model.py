@@ -4,7 +4,10 @@ import re
 
 import pytest
 
-from vhil import assert_matches
+from vhil import assert_matches, deferred_imports
+
+with deferred_imports():
+    from . import workloads
 
 # Each question, and what a sane answer holds.
 QUESTIONS = {
@@ -25,7 +28,9 @@ def test_answers_are_sane_and_alike_when_compiled(start_server, models, referenc
 
     for mode in ("eager", "full" if "graphs" in target.capabilities else "compile"):
         server = start_server(model, mode=mode)
-        answers = [server.ask("ask", question, 24, False, None, False) for question in QUESTIONS]
+        answers = [
+            server.ask(workloads.ask, question, 24, False, None, False) for question in QUESTIONS
+        ]
         server.close()
 
         record.evidence(**{mode: [answer["text"] for answer in answers]})

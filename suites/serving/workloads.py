@@ -6,7 +6,7 @@ from typing import Any
 
 import openai
 
-from vhil.core.generation import Generation, as_arrays
+from vhil import Generation
 
 _TOP_LOGPROBS = 10
 _WEATHER_TOOL = {
@@ -63,7 +63,7 @@ def ask(
             rows += choice.logprobs.top_logprobs
     asked = tokens if ignore_eos or choice.finish_reason != "stop" else len(token_ids)
     by_id = [{int(name.rpartition(":")[2]): value for name, value in row.items()} for row in rows]
-    generation = Generation(prompt_ids, token_ids, *as_arrays(token_ids, by_id), asked, rank=rank)
+    generation = Generation.from_logprobs(prompt_ids, token_ids, by_id, asked, rank=rank)
     return {"text": text, "generation": generation, "arrivals": arrivals}
 
 

@@ -2,8 +2,17 @@
 
 import pytest
 
-from vhil import assert_differs, assert_matches, assert_same_tensors, prompts
-from vhil.checks.evidence import assert_ran_as
+from vhil import (
+    assert_differs,
+    assert_matches,
+    assert_ran_as,
+    assert_same_tensors,
+    deferred_imports,
+    prompts,
+)
+
+with deferred_imports():
+    from . import workloads
 
 PROMPTS = prompts(4)
 needs, devices, nightly = pytest.mark.needs, pytest.mark.devices, pytest.mark.nightly
@@ -149,11 +158,11 @@ def test_cached_prefix_does_not_outlive_a_sync(start_engine, trainer, models, re
 
 def test_buffers_are_synced_and_the_post_load_step_runs_last(start_engine, trainer, models, record):
     engine = start_engine(models.dense())
-    engine.on_ranks("watch_loading")
+    engine.on_ranks(workloads.watch_loading)
 
     trainer(models.dense(seed=1)).sync_to(engine, extra={"watched_buffer": [1.0, 2.0]})
 
-    [(steps, buffer)] = engine.on_ranks("loading_seen")
+    [(steps, buffer)] = engine.on_ranks(workloads.loading_seen)
     record.evidence(loads=steps.count("load"))
     assert buffer == [1.0, 2.0], f"a buffer sent as [1.0, 2.0] holds {buffer}"
     assert steps.count("load") > 1, "the weights came in one bucket"
@@ -165,11 +174,13 @@ def test_buffers_are_synced_and_the_post_load_step_runs_last(start_engine, train
 @pytest.mark.cpu  # Where there are graphs, syncing under them shows this directly.
 def test_sync_leaves_tensors_where_a_graph_would_read_them(start_engine, trainer, models):
     engine = start_engine(models.get("shared_experts"))
-    before = engine.on_ranks("tensor_addresses")
+    before = engine.on_ranks(workloads.tensor_addresses)
 
     trainer(models.get("shared_experts", seed=1)).sync_to(engine)
 
-    assert_same_tensors(engine.on_ranks("tensor_addresses"), before, "addresses after a sync")
+    assert_same_tensors(
+        engine.on_ranks(workloads.tensor_addresses), before, "addresses after a sync"
+    )
 
 
 @needs("exclusive")
@@ -193,9 +204,12 @@ def test_repeated_syncs_leak_no_memory(start_engine, trainer, models, record):
 def test_jobs_on_one_host_keep_apart(start_engine, trainer, models):
     old, new = models.dense(), models.dense(seed=1)
     ours, theirs = start_engine(old), start_engine(new)
-    addresses = [*ours.on_ranks("socket_address"), *theirs.on_ranks("socket_address")]
+    addresses = [
+        *ours.on_ranks(workloads.socket_address),
+        *theirs.on_ranks(workloads.socket_address),
+    ]
     assert addresses[0] != addresses[1], f"two jobs share the socket {addresses[0]}"
-    ours.on_ranks("leave_stale_socket")
+    ours.on_ranks(workloads.leave_stale_socket)
 
     trainer(new).sync_to(ours)
 

@@ -4,8 +4,10 @@ import time
 
 import pytest
 
-from vhil import assert_matches, assert_same_tensors, prompts
-from vhil.checks.evidence import assert_ran_as
+from vhil import assert_matches, assert_ran_as, assert_same_tensors, deferred_imports, prompts
+
+with deferred_imports():
+    from . import workloads
 
 PROMPTS = prompts(6)
 each_level = pytest.mark.parametrize(
@@ -66,6 +68,7 @@ def test_graphs_outlive_sleep_and_sync(start_engine, trainer, models, reference,
         assert_ran_as(mode, engine.startup, engine.activity(), record)
 
 
+@pytest.mark.shares_engine("role")
 @pytest.mark.parametrize("role", ["dense", "moe"])
 def test_waking_alone_restores_the_engine(start_engine, models, reference, target, role):
     model = models.get(role)
@@ -90,7 +93,7 @@ def test_nothing_runs_while_asleep(start_engine, trainer, models, reference, tar
     engine = start_engine(
         old, data_parallel=replicas, enable_sleep_mode="sleep" in target.capabilities
     )
-    engine.on_ranks("watch_sleep")
+    engine.on_ranks(workloads.watch_sleep)
     cut_short = engine.submit(PROMPTS[0], tokens=512, rank=0)
     deadline = time.monotonic() + target.profile.limits.call_seconds
     while not engine.activity()[0].steps:
@@ -104,7 +107,7 @@ def test_nothing_runs_while_asleep(start_engine, trainer, models, reference, tar
     time.sleep(0.5)  # Many steps' worth, if any could run.
     engine.wake("kv_cache")
 
-    sleeps, ran = zip(*engine.on_ranks("sleep_seen"), strict=True)
+    sleeps, ran = zip(*engine.on_ranks(workloads.sleep_seen), strict=True)
     assert all(sleeps), "a rank was never told to sleep"
     assert not any(ran), f"the model ran with its cache asleep; by rank: {ran}"
     ranks = [index % replicas for index in range(len(PROMPTS))]

@@ -4,7 +4,10 @@ import secrets
 
 import pytest
 
-from vhil import assert_same_tensors
+from vhil import assert_same_tensors, deferred_imports
+
+with deferred_imports():
+    from . import workloads
 
 pytestmark = [pytest.mark.premerge, pytest.mark.needs("verl")]
 
@@ -19,8 +22,8 @@ def check_transfer(on_devices, record, seed):
     def check(transport, oversized=False, expandable_segments=False):
         address = f"ipc://@vhil-{secrets.token_hex(8)}"
         (used, sent), received = on_devices(
-            ("send", address, transport, oversized, seed),
-            ("receive", address, transport),
+            (workloads.send, address, transport, oversized, seed),
+            (workloads.receive, address, transport),
             expandable_segments=expandable_segments,
         )
         record.evidence(transport=used, tensors=len(sent))
@@ -47,7 +50,7 @@ def test_every_byte_arrives_with_expandable_segments(check_transfer):
 
 def test_each_sender_meets_its_own_receiver(on_device):
     """Two replicas of DP=2 by TP=2, which takes no devices to work out."""
-    senders, receivers = zip(*on_device("socket_pairs"), strict=True)
+    senders, receivers = zip(*on_device(workloads.socket_pairs), strict=True)
 
     assert senders == receivers, "a trainer rank and its worker name different sockets"
     assert len(set(senders)) == 8, f"ranks share a socket: {senders}"
@@ -64,6 +67,6 @@ def test_each_sender_meets_its_own_receiver(on_device):
     ],
 )
 def test_verl_knows_which_drivers_have_ipc(on_device, driver, toolkit, supported):
-    assert on_device("verl_would_use_ipc", driver, toolkit) == supported, (
+    assert on_device(workloads.verl_would_use_ipc, driver, toolkit) == supported, (
         f"verl is wrong about device IPC on driver {driver} with toolkit {toolkit}"
     )

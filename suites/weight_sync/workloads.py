@@ -12,11 +12,7 @@ from unittest import mock
 import torch
 
 from vhil import child_context
-from vhil.child.digests import digest
-from vhil.child.observer import around, model_of
-from vhil.child.trainer import make_adapter
-from vhil.child.transport import watching_sender
-from vhil.core.attach import hook, member
+from vhil.workload import around, digest, hook, make_adapter, member, model_of, watching_sender
 
 _ROLLOUT = "verl.workers.rollout.vllm_rollout"
 _TRANSFER = f"{_ROLLOUT}.bucketed_weight_transfer"
@@ -54,7 +50,9 @@ def _tensors(oversized: bool, seed: int, device: Any) -> dict[str, Any]:
     }
 
 
-def send(address: str, transport: str, oversized: bool, seed: int) -> tuple[str, dict[str, str]]:
+def send(
+    address: str, transport: str, oversized: bool, seed: int
+) -> tuple[str | None, dict[str, str]]:
     """Sends twice, with other values. Returns the transport seen, and what was sent."""
     device = child_context().worker.select(0)
     digests: dict[str, str] = {}
@@ -66,7 +64,7 @@ def send(address: str, transport: str, oversized: bool, seed: int) -> tuple[str,
         )
         with watching_sender() as sent:
             asyncio.run(sender.async_send_weights(iter(tensors.items())))
-    return sent["transport"], digests
+    return sent.transport, digests
 
 
 def receive(address: str, transport: str) -> dict[str, str]:

@@ -7,7 +7,7 @@ import pytest
 
 from vhil.core.device_worker import Routing
 from vhil.devices.cpu.worker import CpuWorker
-from vhil.process.serve import resolve
+from vhil.process.loading import import_privately
 
 torch = pytest.importorskip("torch")
 
@@ -31,7 +31,7 @@ def toy_topk(logits, top_k):
 
 @pytest.fixture
 def route(monkeypatch):
-    workload = resolve(f"{WORKLOADS}:route")
+    workload = import_privately(WORKLOADS).route
     worker = CpuWorker()
     worker.engine_router = lambda: lambda routing, logits, bias: toy_topk(logits, routing.top_k)
     monkeypatch.setitem(

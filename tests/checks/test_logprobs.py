@@ -5,7 +5,7 @@ import pytest
 
 from vhil import Mismatch, assert_differs, assert_matches
 from vhil.checks.record import Record
-from vhil.core.generation import Expectation, Generation, as_arrays, prompts
+from vhil.core.generation import Expectation, Generation, prompts
 
 NOISE = 0.01
 LIMIT = 12 * NOISE
@@ -69,7 +69,7 @@ def test_the_limit_follows_the_measured_noise():
         ([output(np.nan)], "not finite at position 5"),
         ([output(-np.inf)], "not finite"),
         ([replace(output(), asked=POSITIONS + 1)], "8 tokens where 9"),
-        ([Generation([1], [], *as_arrays([], []), asked=0)], "gave 0 tokens"),
+        ([Generation.from_logprobs([1], [], [], asked=0)], "gave 0 tokens"),
         ([replace(output(), logprobs=TRUE[:3])], "gave 3 tokens"),
     ],
 )
@@ -120,9 +120,9 @@ def test_differing_needs_a_difference():
 
 
 def test_the_sampled_token_comes_first():
-    ids, logprobs = as_arrays([5], [{3: -1.0, 5: -2.0}])
+    got = Generation.from_logprobs([1], [5], [{3: -1.0, 5: -2.0}], asked=1)
 
-    assert (ids.tolist(), logprobs.tolist()) == ([[5, 3]], [[-2.0, -1.0]])
+    assert (got.top_ids.tolist(), got.logprobs.tolist()) == ([[5, 3]], [[-2.0, -1.0]])
 
 
 def test_prompts_differ_and_repeat():

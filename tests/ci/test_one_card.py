@@ -8,9 +8,11 @@ import sys
 import pytest
 
 from vhil.core.locations import ROOT
-from vhil.faults import FAULTS
+from vhil.faults.loading import built_in_faults
 from vhil.profiles.choose import resolve_target
+from vhil.prove.choosing import shown_test
 
+FAULTS = {fault.name: fault for fault in built_in_faults()}
 CORE = {"weight_sync", "graph_parity", "dummy_batch", "moe_gating"}
 RECORDER = f"""#!/usr/bin/env bash
 [[ $2 == --list ]] && exec "{sys.executable}" -m vhil "$@"
@@ -58,7 +60,7 @@ def test_what_sharing_skips_is_run_alone(one_card, tmp_path):
     sources = "".join(path.read_text() for path in ROOT.glob("suites/*/test_*.py"))
     assert len(chosen) == sources.count('"exclusive"')
     [proved] = calls(tmp_path, "prove")
-    theirs = {name for name, f in FAULTS.items() if f.nodeid.partition("[")[0] in chosen}
+    theirs = {name for name, f in FAULTS.items() if shown_test(f).partition("[")[0] in chosen}
     assert theirs == set(proved) & set(FAULTS)
 
 

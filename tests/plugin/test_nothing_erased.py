@@ -318,8 +318,8 @@ def test_a_run_that_no_model_fits_is_no_regression(rig):
     (rig.root / "config.json").write_text('{"num_attention_heads": 9}')
     rig.suite("""
         from pathlib import Path
-        from vhil.supervisor.fit import require_divisible
-        def test_a(): require_divisible(Path(), {}, tensor_parallel=2)
+        from vhil import require_model_fits
+        def test_a(target): require_model_fits(target, Path(), {}, 8, tensor_parallel=2)
     """)
 
     assert "cannot be divided among 2" in rig.run().ended(2)["a"].cause.line

@@ -79,3 +79,33 @@ def test_workers_that_disagree_on_the_tests_are_refused(rig):
     """)
 
     assert "collected different tests" in rig.run("mine", "-n", 2).ended(2).text
+
+
+def test_tests_are_grouped_by_what_they_declare_and_not_by_a_parameters_name(rig):
+    rig.suite("""
+        @pytest.mark.parametrize("role", "ab")
+        def test_plain(role): ...
+
+        @pytest.mark.shares_engine("size")
+        @pytest.mark.parametrize("size", [1, 2])
+        class TestDeclared:
+            def test_x(self, size): ...
+            def test_y(self, size): ...
+
+        @pytest.mark.parametrize("role", "ab")
+        def test_last(role): ...
+    """)
+
+    order = list(rig.run().ended(0).outcomes)
+
+    assert order == ["plain[a]", "plain[b]", "last[a]", "last[b]", "x[1]", "y[1]", "x[2]", "y[2]"]
+
+
+def test_sharing_by_a_parameter_that_is_not_there_is_refused(rig):
+    rig.suite("""
+        @pytest.mark.shares_engine("modle")
+        @pytest.mark.parametrize("model", "ab")
+        def test_it(model): ...
+    """)
+
+    assert "Did you mean 'model'?" in rig.run().ended(2).text

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from rig.runs import HERE, PATIENCE, until
+from vhil.core.deferred import call
 from vhil.core.errors import MachineFault
 from vhil.core.messages import Launch
 from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung
@@ -31,13 +32,13 @@ def start(rig):
 
 def test_a_worker_that_is_depended_on_is_missed_however_it_ends(start):
     child = start()
-    worker = child.call(f"{WORKLOADS}:start_worker", timeout=PATIENCE)
+    worker = child.run(call(f"{WORKLOADS}:start_worker"), PATIENCE)
     child.depend_on([worker])
 
     os.kill(worker, signal.SIGTERM)
 
     with pytest.raises(ChildCrashed, match=rf"pid {worker}\), which was killed by SIGTERM"):
-        child.call(f"{WORKLOADS}:hang", timeout=PATIENCE)
+        child.run(call(f"{WORKLOADS}:hang"), PATIENCE)
 
 
 def test_a_hung_import_shows_its_stack_and_is_ended(rig, start):
@@ -46,7 +47,7 @@ def test_a_hung_import_shows_its_stack_and_is_ended(rig, start):
     until(rig.flag("in").exists)
 
     with pytest.raises(ChildHung, match=r"torch\.py"):
-        child.call("os:getpid", timeout=0.1)
+        child.run(call("os:getpid"), 0.1)
 
     assert not start.launcher.alive
 
@@ -54,21 +55,21 @@ def test_a_hung_import_shows_its_stack_and_is_ended(rig, start):
 def test_a_flood_between_calls_is_stopped(start):
     child = start()
     noise = [sys.executable, "-c", "while True: print('noise' * 1000)"]
-    child.call("os:spawnv", os.P_NOWAIT, sys.executable, noise, timeout=PATIENCE)
+    child.run(call("os:spawnv", os.P_NOWAIT, sys.executable, noise), PATIENCE)
 
     until(lambda: not child.scratch.exists())
 
     with pytest.raises(ChildFlooded):
-        child.call("os:getpid", timeout=PATIENCE)
+        child.run(call("os:getpid"), PATIENCE)
 
 
 def test_a_killed_keeper_takes_its_child_and_scratch_folder_along(start):
     child = start()
 
-    os.kill(child.call("os:getppid", timeout=PATIENCE), signal.SIGKILL)
+    os.kill(child.run(call("os:getppid"), PATIENCE), signal.SIGKILL)
 
     with pytest.raises(ChildCrashed, match="lost its keeper"):
-        child.call(f"{WORKLOADS}:hang", timeout=PATIENCE)
+        child.run(call(f"{WORKLOADS}:hang"), PATIENCE)
     assert not child.scratch.exists()
 
 
@@ -76,10 +77,10 @@ def test_a_kind_of_machine_fault_is_still_one_in_the_supervisor(rig, start):
     child = start(environment={"VHIL_DEVICE_QUERY_SECONDS": "0.05"})
 
     with pytest.raises(MachineFault, match="timed out"):
-        child.call("vhil.devices.limits:run_tool", ["sleep", "600"], timeout=PATIENCE)
+        child.run(call("vhil.devices.limits:run_tool", ["sleep", "600"]), PATIENCE)
 
 
 def test_a_new_interpreter_serves_calls_too(start):
     child = start(fresh=True, environment={"GREETING": "hello"})
 
-    assert child.call("os:getenv", "GREETING", timeout=PATIENCE) == "hello"
+    assert child.run(call("os:getenv", "GREETING"), PATIENCE) == "hello"

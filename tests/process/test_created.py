@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from rig.runs import PATIENCE
+from vhil.core.deferred import call
 from vhil.core.messages import Launch
 from vhil.process.failures import ChildCrashed
 from vhil.process.launcher import Launcher, new_scratch_path
@@ -56,10 +57,10 @@ def child(request, rig, path):
 
     def run(code=None):
         if code:
-            return started.call(f"{rig.root}/making.py:run", code, str(path), timeout=PATIENCE)
+            return started.run(call(f"{rig.root}/making.py:run", code, str(path)), PATIENCE)
         if request.param == "crashes":
             with pytest.raises(ChildCrashed):
-                started.call("os:_exit", 1, timeout=PATIENCE)
+                started.run(call("os:_exit", 1), PATIENCE)
         return started.close()
 
     run("pass")

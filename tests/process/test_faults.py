@@ -20,6 +20,13 @@ def test_abort_after_a_device_error(on_device):
     on_device("say", "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB")
     on_device("segfault")
 
+def test_exit_in_a_workload_named_like_a_signal(on_device):
+    on_device("say", "Traceback (most recent call last):\\nValueError: a rank lost its shard")
+    on_device(" was killed by ", 3)
+
+def test_numbers_are_wrong(on_device):
+    on_device("mismatch", "CUDA out of memory was expected")
+
 def test_exits(on_device):
     on_device("leave", 0)
 
@@ -84,6 +91,8 @@ def run(shared_rig):
         ("bare_assertion", "python-error", 'AssertionError: assert scoring == "softmax"'),
         ("segfault", "crash", "was killed by SIGSEGV in segfault"),
         ("abort_after_a_device_error", "device-oom", "out of memory"),
+        ("exit_in_a_workload_named_like_a_signal", "python-error", "a rank lost its shard"),
+        ("numbers_are_wrong", "mismatch", "CUDA out of memory was expected"),
         ("exits", "crash", "exited with status 0 in leave"),
         ("hang", "hang", "hang did not end in 0.5 s"),
         ("hang_after_an_error", "python-error", "ValueError: a rank lost its shard"),

@@ -7,9 +7,11 @@ import pytest
 from vhil.cli.main import main
 from vhil.core.locations import ROOT
 from vhil.core.records import Cause, Outcome, Result
-from vhil.faults import FAULTS
+from vhil.faults.loading import built_in_faults
+from vhil.prove.choosing import shown_test
 from vhil.prove.prover import judge
 
+FAULTS = {fault.name: fault for fault in built_in_faults()}
 FAULT = replace(FAULTS["strides-ignored"], cause="mismatch.*transposed")
 
 
@@ -41,7 +43,9 @@ def test_every_faults_test_is_in_its_tier(tier):
     collected = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
 
     faults = [fault for fault in FAULTS.values() if tier == "nightly" or not fault.nightly]
-    assert {fault.nodeid for fault in faults} - set(collected.splitlines()) == set()
+    assert [
+        shown_test(fault) for fault in faults if f"\n{shown_test(fault)}" not in f"\n{collected}"
+    ] == []
 
 
 def test_the_docs_list_every_fault():
@@ -60,3 +64,7 @@ def test_proving_nothing_is_not_a_pass(capsys, tmp_path):
 
     assert code == 1
     assert "not applicable" in capsys.readouterr().out
+
+
+def test_no_two_built_in_faults_have_one_name():
+    assert len(FAULTS) == len(built_in_faults())

@@ -121,3 +121,12 @@ def meet(own, other):
 
 def occupy(seconds):
     time.sleep(seconds)
+
+
+def mismatch(message):
+    from vhil import Mismatch
+
+    raise Mismatch(message)
+
+
+globals()[" was killed by "] = leave

@@ -11,7 +11,7 @@ import dataclasses, json, shutil, sys
 from pathlib import Path
 from safetensors.torch import load_file, save_file
 from vhil.child.tiny_models import make_tiny_model
-from vhil.child.training.checkpoints import compare
+from suites.rl_loop.checkpoints import compare
 
 old, new = Path(sys.argv[1], "old"), Path(sys.argv[1], "new")
 make_tiny_model("dense", 0, "float32", old)

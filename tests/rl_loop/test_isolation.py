@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from suites.rl_loop import isolation
 from vhil.child import loopback
-from vhil.child.training import isolation
 from vhil.core.errors import CannotAttach
 from vhil.process.startup import HOOKS_VARIABLE
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from vhil.child.training.records import Plan
-from vhil.child.training.settings import Files, as_overrides, settings
+from suites.rl_loop.records import Plan
+from suites.rl_loop.settings import AGENT_LOOP, Files, as_overrides, settings
 from vhil.devices.cpu.verl_adaptations import TRAINING_OVERRIDES
 
 pytestmark = pytest.mark.skipif(not find_spec("verl"), reason="needs verl's config files")
@@ -40,7 +40,7 @@ def test_sleep_is_called_even_where_it_frees_nothing(can_sleep):
 def test_the_tool_files_exist():
     rollout = compose(Plan(Path("m"), tool=True)).actor_rollout_ref.rollout
     assert Path(rollout.multi_turn.function_tool_path).is_file()
-    assert Path(rollout.agent.agent_loop_config_path).is_file()
+    assert find_spec(AGENT_LOOP["_target_"].rpartition(".")[0])
 
 
 def test_ray_is_private_and_has_a_device_for_each_rank():

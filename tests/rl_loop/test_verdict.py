@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from vhil.checks.logprobs import Mismatch
+from suites.rl_loop.records import Plan, Rollout, Run, Step, Update
+from suites.rl_loop.verdict import GAP, GRADIENT_NORM, assert_trained
+from vhil import Mismatch
 from vhil.checks.record import Record
-from vhil.child.training.records import Plan, Rollout, Run, Step, Update
-from vhil.child.training.verdict import GAP, GRADIENT_NORM, assert_trained
 from vhil.core.errors import CannotAttach, UsageError
 
 LIMIT = 0.01

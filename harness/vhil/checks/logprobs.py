@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vhil.checks.record import Record
+from vhil.core.errors import Mismatch
 from vhil.core.generation import Expectation, Generation
 from vhil.core.records import ErrorCurve
 
@@ -17,10 +18,6 @@ from vhil.core.records import ErrorCurve
 NOISE_MULTIPLE = {"float32": 50, "bfloat16": 12, "float16": 12}
 TIE_SHIFT_MULTIPLE = 2
 LEAST_JUDGED_SHARE = 0.25
-
-
-class Mismatch(AssertionError):
-    """The numbers are wrong."""
 
 
 class Reference(Protocol):

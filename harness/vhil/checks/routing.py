@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vhil.checks.logprobs import Mismatch
 from vhil.checks.record import Record
 from vhil.core.device_worker import Routing
+from vhil.core.errors import Mismatch
 
 Floats = NDArray[np.float64]
 Ids = NDArray[np.int64]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from vhil.checks.logprobs import Mismatch
+from vhil.core.errors import Mismatch
 
 Digests = Mapping[str, str]
 _NAMED = 6

@@ -9,15 +9,17 @@ import tempfile
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vhil.child.context import confirm_devices, current
 from vhil.child.loopback import confine_stores
 from vhil.child.shortcuts import take_shortcuts
 from vhil.core.attach import hook, missing
 from vhil.core.engine_spec import EngineSpec
-from vhil.core.errors import VhilError
-from vhil.core.generation import Generation, as_arrays
+from vhil.core.generation import Generation
+from vhil.core.messages import Call, Returned
+
+R = TypeVar("R")
 
 _TOP_LOGPROBS = 20
 
@@ -56,20 +58,26 @@ class LiveEngine:
         generations: list[Generation] = self._run(generate_all)
         return generations
 
-    def on_ranks(self, function: str, *args: Any) -> list[Any]:
+    def on_ranks(self, call: Call[R]) -> list[Returned[R]]:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "call").write_bytes(pickle.dumps((function, args)))
+            Path(folder, "call").write_bytes(pickle.dumps(call))
             self._run(self._llm.collective_rpc, "vhil_call", args=(folder,))
             replies = [pickle.loads(path.read_bytes()) for path in Path(folder).glob("reply-*")]
         if len(replies) != self._spec.ranks:
             raise RuntimeError(f"{len(replies)} of {self._spec.ranks} ranks answered a call to all")
         results = [result for _, result in sorted(replies, key=lambda reply: reply[0])]
-        if error := next((result for result in results if isinstance(result, VhilError)), None):
+        if error := next((result for result in results if isinstance(result, Exception)), None):
             raise error
         return results
 
-    def control(self, method: str, **kwargs: Any) -> Any:
-        return self._run(getattr(self._llm, method), **kwargs)
+    def reset_prefix_cache(self) -> None:
+        self._run(self._llm.reset_prefix_cache)
+
+    def sleep(self, level: int) -> None:
+        self._run(self._llm.sleep, level=level)
+
+    def wake_up(self, tags: list[str] | None) -> None:
+        self._run(self._llm.wake_up, tags=tags)
 
     def submit(self, request: tuple[list[int], int, int | None]) -> None:
         self._submitted = asyncio.run_coroutine_threadsafe(self._generate(*request), self._loop)
@@ -107,10 +115,10 @@ class LiveEngine:
         completion = last.outputs[0]
         sampled = list(completion.token_ids)
         rows = [{t: entry.logprob for t, entry in row.items()} for row in completion.logprobs or []]
-        return Generation(
+        return Generation.from_logprobs(
             prompt,
             sampled,
-            *as_arrays(sampled, rows),
+            rows,
             asked=min(tokens, self._llm.model_config.max_model_len - len(prompt)),
             cached_tokens=last.num_cached_tokens or 0,
             rank=rank,

@@ -7,8 +7,9 @@ from typing import Any
 
 from vhil.child.observer import Observer
 from vhil.core.attach import reinterpreted
-from vhil.core.errors import VhilError
-from vhil.process.serve import resolve
+from vhil.core.errors import Mismatch, VhilError
+from vhil.core.messages import Returned
+from vhil.process.serve import perform, returned
 
 
 class Extension:
@@ -24,15 +25,16 @@ class Extension:
 
     def vhil_call(self: Any, folder: str) -> None:
         """Answers through files, since vLLM returns the first data-parallel rank's reply alone."""
-        function, args = pickle.loads(Path(folder, "call").read_bytes())
+        call = pickle.loads(Path(folder, "call").read_bytes())
         parallel = self.vllm_config.parallel_config
         # For a dense model vLLM resets the rank, and only the index tells replicas apart.
         replica = getattr(parallel, "data_parallel_index", parallel.data_parallel_rank)
+        result: Returned[Any] | BaseException
         try:
-            result = resolve(function)(self, *args)
+            result = returned(perform(call, self))
         except Exception as error:
             # Raised, vhil's own error would come back as vLLM's.
-            if not isinstance(result := reinterpreted(error), VhilError):
+            if not isinstance(result := reinterpreted(error), VhilError | Mismatch):
                 raise
         reply = (replica, self.rank), result
         Path(folder, f"reply-{os.getpid()}").write_bytes(pickle.dumps(reply))

@@ -10,14 +10,8 @@ from vhil.child.context import current
 from vhil.child.digests import digest
 from vhil.child.model_runner import runner_of
 from vhil.child.replays import count_replays
-from vhil.core.attach import hook, member, missing
+from vhil.core.attach import around, hook, member, missing
 from vhil.core.engine_spec import Activity, Startup
-
-
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Calls to the method now go to `wrapper(method, *args, **kwargs)`."""
-    method = member(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
 
 
 class Observer:

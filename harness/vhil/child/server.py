@@ -7,7 +7,7 @@ import runpy
 import socket
 import sys
 import time
-from typing import Any
+from typing import Any, TypeVar
 
 import openai
 
@@ -15,9 +15,12 @@ from vhil.child.context import confirm_devices, current
 from vhil.child.loopback import LOOPBACK, confine_stores
 from vhil.child.model_runner import note_runner, noted_runner
 from vhil.child.settled import note_settled, noted_settled
-from vhil.core.engine_spec import EngineSpec
+from vhil.core.engine_spec import EngineSpec, ServerStartup
+from vhil.core.messages import Call
 from vhil.process.linux import describe_exit
-from vhil.process.serve import resolve
+from vhil.process.serve import perform
+
+R = TypeVar("R")
 
 _MODEL_NAME = "under-test"
 _CLI = "vllm.entrypoints.cli.main"
@@ -46,18 +49,15 @@ class LiveServer:
             if (code := self._process.exitcode) is not None:
                 raise RuntimeError(f"vllm serve {describe_exit(code)} as it started")
             time.sleep(0.2)
-        self._start_seconds = time.monotonic() - began
+        assert self._process.pid
+        seconds = time.monotonic() - began
+        self._startup = ServerStartup(self._process.pid, seconds, noted_runner(), noted_settled())
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "pid": self._process.pid,
-            "seconds": self._start_seconds,
-            "runner": noted_runner(),
-            "settled": noted_settled(),
-        }
+    def startup(self) -> ServerStartup:
+        return self._startup
 
-    def ask(self, function: str, *args: Any) -> Any:
-        return resolve(function)(self._client, _MODEL_NAME, *args)
+    def ask(self, call: Call[R]) -> R:
+        return perform(call, self._client, _MODEL_NAME)
 
     def _answers(self) -> bool:
         try:

@@ -19,6 +19,7 @@ from vhil.child.trainer_state import as_verl_sends, trainer_state
 from vhil.child.transport import watching_sender
 from vhil.child.verl_server import SOCKET
 from vhil.core.attach import hook, member
+from vhil.core.engine_spec import Sent, Transport
 
 _Adapter: Any = hook("verl.workers.rollout.vllm_rollout.vllm_rollout:ServerAdapter")
 _MEGABYTE = 1 << 20
@@ -53,10 +54,10 @@ def send(
     engine_folder: Path,
     rank: int,
     shape: tuple[int, int],
-    transport: str | None,
+    transport: Transport | None,
     bucket_mb: int | None,
     extra: dict[str, Any],
-) -> dict[str, Any]:
+) -> Sent:
     """`shape` is the engine's (tensor, data) parallel sizes. No `transport` leaves it to verl."""
     confirm_devices()
     device = current().worker.select(rank)
@@ -72,13 +73,12 @@ def send(
     server = _connect(engine_folder / SOCKET) if rank == 0 else None
     if server:
         adapter.server_handle = _ServerHandle(server)
-    began = time.monotonic()
     as_verl_calls = {"peft_config": None, "base_sync_done": True, "global_steps": next(_steps)}
     with watching_sender() as sent:
         asyncio.run(adapter.update_weights((pair for pair in tensors), **as_verl_calls))
     if server:
         server.send(None)
-    return {**sent, "seconds": time.monotonic() - began}
+    return sent
 
 
 def make_adapter(job_id: str, rank: int, shape: tuple[int, int], bucket_mb: int = 1) -> Any:

@@ -1,6 +1,7 @@
 """Tells which transport verl's sender used from what it did, not from its flags."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -10,12 +11,13 @@ from unittest import mock
 import zmq
 
 from vhil.core.attach import missing
+from vhil.core.engine_spec import Sent
 
 
 @contextlib.contextmanager
-def watching_sender() -> Iterator[dict[str, Any]]:
-    """The dictionary is filled in on leaving."""
-    sent: dict[str, Any] = {}
+def watching_sender() -> Iterator[Sent]:
+    """It is filled in on leaving."""
+    sent, began = Sent(), time.monotonic()
     segments: list[Path] = []
     messages: list[bytes] = []
     open_segment, send = SharedMemory.__init__, zmq.Socket.send
@@ -37,6 +39,7 @@ def watching_sender() -> Iterator[dict[str, Any]]:
     by_handle = bool(messages) and b"rebuild_" in messages[0]
     if messages and not by_handle and not segments:
         raise missing("transport that vhil can recognise in verl's sender")
-    sent["transport"] = "device_ipc" if by_handle else "shared_memory" if segments else None
-    sent["buckets"] = max(len(messages) - 1, 0)
-    sent["left_behind"] = [str(segment) for segment in segments if segment.exists()]
+    sent.seconds = time.monotonic() - began
+    sent.transport = "device_ipc" if by_handle else "shared_memory" if segments else None
+    sent.buckets = max(len(messages) - 1, 0)
+    sent.left_behind = [str(segment) for segment in segments if segment.exists()]

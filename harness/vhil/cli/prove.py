@@ -9,10 +9,10 @@ from pathlib import Path
 from vhil.cli.arguments import add_report_dir, option_in
 from vhil.core.device_plugin import EMULATION
 from vhil.core.errors import ExitCode, UsageError, VhilError
-from vhil.core.spelling import suggest
 from vhil.core.text import one_line
-from vhil.faults import FAULTS, Fault
+from vhil.faults.declaration import Fault
 from vhil.profiles.choose import Target, resolve_target
+from vhil.prove.choosing import choose_faults, shown_test
 from vhil.prove.prover import Prover
 from vhil.results.folder import PROOFS, encode, write_file
 from vhil.results.ownership import holding, is_ours, refuse_others, remove_ours
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "faults",
         nargs="*",
         metavar="FAULT",
-        help="a fault, or a suite for its faults; default: all",
+        help="a fault, a suite or a suite's folder, or FOLDER::FAULT; default: all built in",
     )
     add("--target", metavar="T", help="a name or a profile's path")
     add("--list", action="store_true", help="describe the faults, and run nothing")
@@ -48,7 +48,7 @@ def _retract(chosen: str | None) -> None:
 def main(args: argparse.Namespace) -> int:
     if not args.list:
         _retract(args.report_dir)
-    faults = _chosen(args.faults)
+    faults = choose_faults(args.faults)
     if args.list:
         width = max(len(fault.name) for fault in faults)
         for fault in faults:
@@ -57,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
             )
         return ExitCode.OK
     if args.smallest and not (faults := [fault for fault in faults if fault.size]):
-        sized = ", ".join(name for name, fault in FAULTS.items() if fault.size)
+        sized = ", ".join(fault.name for fault in choose_faults([]) if fault.size)
         raise UsageError(f"--smallest takes faults that have a size: {sized}.")
 
     target, folder = resolve_target(args.target), run_folder(args.report_dir, "prove")
@@ -87,7 +87,7 @@ def _prove(faults: list[Fault], target: Target, folder: Path, smallest: bool) ->
         rows.append(
             {
                 "fault": fault.name,
-                "test": fault.nodeid,
+                "test": shown_test(fault),
                 "simulated": fault.simulated,
                 "emulation": target.plugin.emulation,
                 "verdict": proof.verdict,
@@ -100,11 +100,3 @@ def _prove(faults: list[Fault], target: Target, folder: Path, smallest: bool) ->
     if counts["missed"] or not (counts["caught"] or counts["no verdict"]):
         return ExitCode.REGRESSION
     return ExitCode.MACHINE if counts["no verdict"] else ExitCode.OK
-
-
-def _chosen(names: list[str]) -> list[Fault]:
-    valid = {*FAULTS, *(fault.suite for fault in FAULTS.values())}
-    for name in set(names) - valid:
-        raise UsageError(f"no fault or suite is named {name!r}. {suggest(name, valid)}")
-    chosen = [f for f in FAULTS.values() if not names or {f.name, f.suite} & set(names)]
-    return sorted(chosen, key=lambda fault: fault.suite)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 Mode = Literal["eager", "compile", "piecewise", "full", "full_and_piecewise"]
 Runner = Literal["v1", "v2"]
+Transport = Literal["device_ipc", "shared_memory"]
 
 CAPTURE_SIZES = (1, 2, 4, 8)
 MAX_LENGTH = 640
@@ -100,6 +101,14 @@ class Settled:
     graph_mode: str
 
 
+@dataclass(frozen=True)
+class ServerStartup:
+    pid: int
+    seconds: float
+    model_runner: str | None
+    settled: list[Settled]
+
+
 @dataclass
 class Activity:
     """What one rank has done since it was last asked to forget."""
@@ -132,3 +141,14 @@ class Startup:
     model_runner: Runner = "v1"
     share_of_experts: float = 1.0
     """Of a layer's experts, how many this rank holds."""
+
+
+@dataclass
+class Sent:
+    """What verl's sender was seen to do."""
+
+    transport: Transport | None = None
+    buckets: int = 0
+    left_behind: list[str] = field(default_factory=list)
+    """Shared-memory segments that outlived the sync."""
+    seconds: float = 0.0

@@ -32,6 +32,10 @@ class MachineFault(VhilError):
     exit_code = ExitCode.MACHINE
 
 
+class Mismatch(AssertionError):
+    """The numbers are wrong."""
+
+
 class Stopped(VhilError):
     """A signal, or a run that gave no verdict, ends a command that makes many runs."""
 

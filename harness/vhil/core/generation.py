@@ -21,19 +21,6 @@ def prompts(count: int, length: int = 24, seed: int = 0) -> list[list[int]]:
     ]
 
 
-def as_arrays(
-    tokens: Sequence[int], rows: Sequence[Mapping[int, float]]
-) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """A `Generation`'s `top_ids` and `logprobs`, from each position's values by token."""
-    width = min(map(len, rows), default=0)
-    tops = [
-        sorted(row.items(), key=lambda item: item[0] != token)[:width]
-        for token, row in zip(tokens, rows, strict=False)
-    ]
-    top_ids = np.array([[token for token, _ in row] for row in tops], dtype=np.int64)
-    return top_ids, np.array([[value for _, value in row] for row in tops])
-
-
 @dataclass(frozen=True)
 class Generation:
     """A greedy answer to one prompt."""
@@ -48,6 +35,26 @@ class Generation:
     """How many tokens there should be."""
     cached_tokens: int = 0
     rank: int | None = None
+
+    @classmethod
+    def from_logprobs(
+        cls,
+        prompt: list[int],
+        tokens: list[int],
+        rows: Sequence[Mapping[int, float]],
+        asked: int,
+        cached_tokens: int = 0,
+        rank: int | None = None,
+    ) -> "Generation":
+        """`rows` has each position's log-probabilities, by token."""
+        width = min(map(len, rows), default=0)
+        tops = [
+            sorted(row.items(), key=lambda item: item[0] != token)[:width]
+            for token, row in zip(tokens, rows, strict=False)
+        ]
+        top_ids = np.array([[token for token, _ in row] for row in tops], dtype=np.int64)
+        logprobs = np.array([[value for _, value in row] for row in tops])
+        return cls(prompt, tokens, top_ids, logprobs, asked, cached_tokens, rank)
 
 
 @dataclass(frozen=True)

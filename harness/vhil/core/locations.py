@@ -3,6 +3,7 @@
 import errno
 import os
 import tempfile
+from itertools import takewhile
 from pathlib import Path
 
 from vhil.core.errors import MachineFault, UsageError, VhilError
@@ -46,6 +47,15 @@ def cache_error(error: OSError, folder: Path, variable: str) -> VhilError:
 def lease_dir() -> Path:
     # Not $TMPDIR: every user and job on the host must arrive at the same folder.
     return expanded(os.environ.get("VHIL_LEASE_DIR") or "/tmp/vhil-leases").absolute()
+
+
+def top_package(file: Path) -> Path | None:
+    """The outermost of the packages that hold this file, found as pytest finds it."""
+
+    def is_package(folder: Path) -> bool:
+        return folder.name.isidentifier() and (folder / "__init__.py").is_file()
+
+    return next(reversed(list(takewhile(is_package, file.parents))), None)
 
 
 def suite_names() -> list[str]:

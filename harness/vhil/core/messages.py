@@ -4,7 +4,11 @@ import io
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+from vhil.core.errors import Mismatch, VhilError
+
+R = TypeVar("R", covariant=True)
 
 _STACK_PACKAGES = {"ray", "torch", "torch_npu", "transformers", "verl", "vllm", "vllm_ascend"}
 
@@ -24,21 +28,46 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Call:
-    function: str
-    """`module:name`, `/path/to/file.py:name`, or `.method` of the hosted object."""
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    host: bool = False
-    """Keep the result in the child, as the object that later methods are called on."""
+class Call(Generic[R]):
+    """Of a function that returns an `R`."""
+
+    source: Path | str
+    """The function's file, or its module's name."""
+    name: str
+    arguments: bytes
+    """Pickled apart, since their classes can be found only once the function's package is."""
+
+
+@dataclass(frozen=True)
+class Host:
+    """Keep this call's result in the child, for `OnHosted` calls."""
+
+    call: Call[object]
+
+
+@dataclass(frozen=True)
+class OnHosted(Generic[R]):
+    """Make this call with the hosted object as its first argument."""
+
+    call: Call[R]
+
+
+@dataclass(frozen=True)
+class Returned(Generic[R]):
+    pickled: bytes
+
+    @property
+    def value(self) -> R:
+        value: R = _PlainDataUnpickler(io.BytesIO(self.pickled)).load()
+        return value
 
 
 @dataclass(frozen=True)
 class Raised:
     summary: str
     traceback: str
-    vhil_error: str | None
-    """For one of vhil's own errors, its nearest class in `vhil.core.errors`."""
+    kind: type[VhilError | Mismatch] | None
+    """For one of vhil's own errors, the class that the supervisor raises again."""
     secrets: list[str]
     """The child may have set some of its own."""
 
@@ -51,7 +80,16 @@ class Started:
 @dataclass(frozen=True)
 class Died:
     description: str
-    flooded: bool = False
+    exit_code: int | None = None
+    """Negative for a signal, as in `subprocess`."""
+
+
+@dataclass(frozen=True)
+class Flooded:
+    megabytes: int
+
+
+Request = Call[Any] | Host | OnHosted[Any]
 
 
 class _PlainDataUnpickler(pickle.Unpickler):
@@ -62,7 +100,3 @@ class _PlainDataUnpickler(pickle.Unpickler):
                 "the pytest process never imports the stack."
             )
         return super().find_class(module, name)
-
-
-def load_plain(payload: bytes) -> Any:
-    return _PlainDataUnpickler(io.BytesIO(payload)).load()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vhil.core.deferred import call, deferred_imports
 from vhil.core.device_plugin import Check
 from vhil.core.errors import CannotAttach, MachineFault, VhilError
 from vhil.devices.limits import NoAnswer, excerpt
@@ -13,6 +14,9 @@ from vhil.doctor.quick import fault_check
 from vhil.process.failures import ChildFailure, ChildRaised
 from vhil.profiles.choose import Target
 from vhil.supervisor import Supervisor
+
+with deferred_imports():
+    from vhil.child.kernel_probe import multiply
 
 NAME = "kernel"
 _LEASE_SECONDS = 3.0
@@ -49,7 +53,8 @@ def _attempt(supervisor: Supervisor) -> Check:
     trial = supervisor.begin("vhil doctor")
     left, right = np.random.default_rng(0).integers(-1, 2, (2, _SIZE, _SIZE))
     try:
-        product = supervisor.run("vhil.child.kernel_probe:multiply", left.tolist(), right.tolist())
+        work = call(multiply, left.tolist(), right.tolist())
+        product = supervisor.run(work, supervisor.limits.call_seconds)
     except CannotAttach as error:
         advice = "Install this target's stack, or run vhil in the Python that has it."
         return replace(fault_check(NAME, error), advice=advice)

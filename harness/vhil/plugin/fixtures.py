@@ -1,6 +1,5 @@
 """The fixtures. Whatever they start is ended with the test."""
 
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from vhil.supervisor.models import Model, Models
 from vhil.supervisor.reference import ModelReference
 from vhil.supervisor.server import Server
 from vhil.supervisor.trainer import Trainer
-from vhil.supervisor.workloads import Workload, locate
+from vhil.supervisor.workloads import OnDevice, OnDevices
 
 
 def _supervisor(request: pytest.FixtureRequest) -> Supervisor:
@@ -92,46 +91,12 @@ def trainer(request: pytest.FixtureRequest) -> Callable[[Model], Trainer]:
 
 
 @pytest.fixture
-def on_device(request: pytest.FixtureRequest) -> Callable[..., Any]:
+def on_device(request: pytest.FixtureRequest) -> OnDevice:
     """`on_device(workload, *args)` calls a function in a child that has this test's devices."""
-    supervisor = _supervisor(request)
-
-    def call(
-        workload: Workload,
-        *args: Any,
-        stock: bool = False,
-        timeout: float | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        __tracebackhide__ = True
-        function = locate(workload, request.path.parent)
-        if not stock:
-            return supervisor.run(function, *args, timeout=timeout, **kwargs)
-        child = supervisor.start_confirmed("workload", stock=True)
-        result = child.call(
-            function, *args, timeout=timeout or supervisor.limits.call_seconds, **kwargs
-        )
-        child.close()
-        return result
-
-    return call
+    return OnDevice(_supervisor(request), request.path.parent)
 
 
 @pytest.fixture
-def on_devices(request: pytest.FixtureRequest) -> Callable[..., list[Any]]:
+def on_devices(request: pytest.FixtureRequest) -> OnDevices:
     """`on_devices((workload, *args), ...)` makes the calls at once, each in a new child."""
-    supervisor = _supervisor(request)
-
-    def call(
-        *calls: tuple[Any, ...], expandable_segments: bool = False, stock: bool = False
-    ) -> list[Any]:
-        __tracebackhide__ = True
-        located = [(locate(workload, request.path.parent), *args) for workload, *args in calls]
-        if not expandable_segments:
-            return supervisor.run_together(located, stock=stock)
-        # The allocator reads its settings once, so these children are new interpreters.
-        worker = pkgutil.resolve_name(supervisor.target.plugin.worker)
-        variables = worker.expandable_segments_environment
-        return supervisor.run_together(located, environment=variables, stock=True)
-
-    return call
+    return OnDevices(_supervisor(request), request.path.parent)

@@ -14,6 +14,7 @@ from vhil.devices.registry import plugin_names
 _MARKERS = (
     "devices(n, up_to=n): lease n devices, or as many as the machine has up to `up_to`",
     "needs(*capabilities): skip where the target lacks one",
+    "shares_engine(*parameters): run the file's tests with equal values of these one after another",
     "premerge: run in both tiers, as an unmarked test does",
     "nightly: run in the nightly tier only",
 )
@@ -79,6 +80,21 @@ def _devices(item: pytest.Item) -> tuple[int, int]:
         f"{item.nodeid}: `devices` takes a whole number from 1, as in devices(2) or "
         f"devices(2, up_to=8), not {marker.args + tuple(marker.kwargs.items())}."
     )
+
+
+def shared_values(item: pytest.Item) -> list[object]:
+    """Of the parameters that decide which engine the test asks for."""
+    marker = item.get_closest_marker("shares_engine")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if marker and (marker.kwargs or not marker.args):
+        raise UsageError(f'{item.nodeid}: name parameters, as in shares_engine("model").')
+    for name in marker.args if marker else ():
+        if not isinstance(name, str) or name not in parameters:
+            advice = suggest(str(name), parameters) if parameters else "Parametrize the test."
+            raise UsageError(
+                f"{item.nodeid}: `shares_engine` finds no parameter {name!r}. {advice}"
+            )
+    return [parameters[name] for name in marker.args] if marker else []
 
 
 def _needs(item: pytest.Item, marker: pytest.Mark) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Decides which tests run and in what order, and posts that plan for `run.json`."""
 
 import random
+import re
 from collections.abc import Generator
 
 import pytest
@@ -10,7 +11,7 @@ from vhil.core.errors import UsageError
 from vhil.core.records import NO_REASON, PlannedTest, Problem, Shard, plan_hash
 from vhil.core.secrets import redact
 from vhil.plugin.ids import path_in_id
-from vhil.plugin.markers import DEMANDS, read_demands
+from vhil.plugin.markers import DEMANDS, read_demands, shared_values
 from vhil.plugin.state import Run
 from vhil.selection.shards import split
 
@@ -28,12 +29,12 @@ def _fixtures(item: pytest.Item) -> set[str]:
 
 
 def engine_group(item: pytest.Item) -> str:
-    """Tests that may share a child: those of one file with the same `role` and `setup`."""
+    """Tests that may share a child: those of one file that `shares_engine` does not part."""
     if "trainer" in _fixtures(item):
         return item.nodeid
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    shared = [parameters.get(name) for name in ("role", "setup")]
-    return f"{item.nodeid.partition('::')[0]} {shared}"
+    # An object's address would differ from one worker or shard to the next.
+    values = re.sub(r" at 0x[0-9a-f]+", "", str(shared_values(item)))
+    return f"{item.nodeid.partition('::')[0]} {values}"
 
 
 class Planner:

@@ -8,18 +8,33 @@ import socket
 import struct
 import subprocess
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psutil
 
-from vhil.core import errors, secrets
-from vhil.core.messages import Call, Died, Launch, Raised, Started, load_plain
+from vhil.core import secrets
+from vhil.core.deferred import call_of
+from vhil.core.messages import (
+    Call,
+    Died,
+    Flooded,
+    Host,
+    Launch,
+    OnHosted,
+    Raised,
+    Request,
+    Returned,
+    Started,
+)
 from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung, ChildRaised
 from vhil.process.linux import describe_exit, exit_of_zombie
 from vhil.process.stacks import collect_stacks
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _POLL_SECONDS = 0.2
 _CLEAN_UP_SECONDS = 60
@@ -52,7 +67,7 @@ class Child:
         self._keeper: psutil.Process | None = None
         self._workers: list[psutil.Process] = []
         self._doing = ""
-        self._death: Died | None = None
+        self._death: Died | Flooded | None = None
         self._last_words_until = 0.0
 
     @property
@@ -60,14 +75,27 @@ class Child:
         """Whether it, and every worker that it depends on, is still there."""
         return not self.closed and self._look_for_death() is None
 
-    def call(self, function: str, *args: Any, timeout: float, **kwargs: Any) -> Any:
+    def run(self, call: Call[R], timeout: float) -> R:
         __tracebackhide__ = True
-        return gather([(self, Call(function, args, kwargs))], timeout)[0]
+        result: R = gather([(self, call)], timeout)[0]
+        return result
 
-    def host(self, factory: str, *args: Any, timeout: float) -> None:
-        """Builds an object in the child, whose methods are then called as `.name`."""
+    def host(self, call: Call[object], timeout: float) -> None:
+        """Builds an object in the child, for `call_hosted`."""
         __tracebackhide__ = True
-        gather([(self, Call(factory, args, {}, host=True))], timeout)
+        gather([(self, Host(call))], timeout)
+
+    def call_hosted(
+        self,
+        timeout: float,
+        method: Callable[Concatenate[Any, P], R],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        __tracebackhide__ = True
+        result: R = gather([(self, OnHosted(call_of(method, args, kwargs)))], timeout)[0]
+        return result
 
     def depend_on(self, pids: Iterable[int]) -> None:
         """From now on, a call fails as soon as one of these workers has gone."""
@@ -89,8 +117,10 @@ class Child:
         self._channel.close()
         shutil.rmtree(self.scratch, ignore_errors=True)  # In case the keeper was killed.
 
-    def _send(self, call: Call, timeout: float) -> None:
-        self._doing = call.function.rpartition(":")[2].lstrip(".")
+    def _send(self, request: Request, timeout: float) -> None:
+        self._doing = (request if isinstance(request, Call) else request.call).name.rpartition(".")[
+            2
+        ]
         if self.closed:
             raise ChildCrashed(f"{self.name} was used after it had ended", self.log)
         # A child that stops halfway through a large message must not stop the supervisor.
@@ -99,23 +129,22 @@ class Child:
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                 channel.setsockopt(socket.SOL_SOCKET, option, limit)
         with contextlib.suppress(ConnectionError, BlockingIOError):  # `gather` will say why.
-            self._channel.send(call)
+            self._channel.send(request)
 
-    def _reply(self) -> list[Any]:
-        """Empty while there is none."""
+    def _reply(self) -> Returned[Any] | None:
         __tracebackhide__ = True
         try:
             if not self._channel.poll():
-                return []
-            payload = self._channel.recv_bytes()
+                return None
+            reply: Returned[Any] | Raised = self._channel.recv()
         except (EOFError, OSError):
             time.sleep(0.02)
-            return []
-        if not isinstance(reply := load_plain(payload), Raised):
-            return [reply]
+            return None
+        if isinstance(reply, Returned):
+            return reply
         secrets.adopt(reply.secrets)
-        if reply.vhil_error:
-            raise getattr(errors, reply.vhil_error)(reply.summary)
+        if reply.kind:
+            raise reply.kind(reply.summary)
         raise ChildRaised(reply.summary, self.log, f"In {self.name}:\n{reply.traceback}")
 
     def _hear_keeper(self) -> None:
@@ -124,7 +153,7 @@ class Child:
                 message = self._lifeline.recv()
                 if isinstance(message, Started):
                     self._keeper = psutil.Process(message.keeper_pid)
-                elif isinstance(message, Died):
+                elif isinstance(message, Died | Flooded):
                     self._note_death(message)
         except (EOFError, ConnectionError, psutil.Error):
             if self._keeper:
@@ -135,27 +164,27 @@ class Child:
                         os.killpg(self._keeper.pid, signal.SIGKILL)
                 self._keeper = None
             elif not (self._death or self.closed):
-                self._note_death(Died(self._why_not_started()))
+                self._note_death(self._why_not_started())
 
-    def _why_not_started(self) -> str:
+    def _why_not_started(self) -> Died:
         """Also copies the end of the parent's log, which has the story, into the child's."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._parent.wait(_LAST_WORDS_SECONDS)
         with contextlib.suppress(OSError):
             self.log.write_bytes(self._parent_log.read_bytes()[-_PARENT_LOG_BYTES:])
         if (code := self._parent.returncode) is None:
-            return "could not start"
-        return f"could not start: the process that imports the stack {describe_exit(code)}"
+            return Died("could not start")
+        why = f"the process that imports the stack {describe_exit(code)}"
+        return Died(f"could not start: {why}", code)
 
-    def _note_death(self, death: Died, grace: float = 0) -> None:
+    def _note_death(self, death: Died | Flooded, grace: float = 0) -> None:
         if self._death is None:
             self._death, self._last_words_until = death, time.monotonic() + grace
 
-    def _look_for_death(self) -> Died | None:
+    def _look_for_death(self) -> Died | Flooded | None:
         self._hear_keeper()
         for worker in self._workers:
-            if (ending := _ending(worker)) is not None:
-                lost = Died(f"lost its worker (pid {worker.pid}){ending}")
+            if lost := _death_of(worker):
                 self._note_death(lost, _LAST_WORDS_SECONDS)
         return self._death
 
@@ -164,10 +193,13 @@ class Child:
         death = self._look_for_death()
         if death is None or time.monotonic() < self._last_words_until:
             return
-        if death.flooded:
+        if isinstance(death, Flooded):
             advice = "If that is intended, raise limits.log_mb."
-            raise ChildFlooded(f"{self.name} {death.description}", self.log, advice)
-        raise ChildCrashed(f"{self.name} {death.description} in {self._doing}", self.log)
+            raise ChildFlooded(
+                f"{self.name} wrote over {death.megabytes} MB of output", self.log, advice
+            )
+        summary = f"{self.name} {death.description} in {self._doing}"
+        raise ChildCrashed(summary, self.log, death.exit_code)
 
     def _save_stacks(self) -> str:
         self._hear_keeper()
@@ -186,7 +218,7 @@ class Child:
         return stacks
 
 
-def gather(calls: Sequence[tuple[Child, Call]], timeout: float) -> list[Any]:
+def gather(calls: Sequence[tuple[Child, Request]], timeout: float) -> list[Any]:
     """Runs a call in each child at once. On a failure, those still busy are ended."""
     __tracebackhide__ = True
     deadline = time.monotonic() + timeout
@@ -199,7 +231,7 @@ def gather(calls: Sequence[tuple[Child, Call]], timeout: float) -> list[Any]:
             wait([child._channel for child in busy], _POLL_SECONDS)
             for child in list(busy):
                 if reply := child._reply():
-                    results[child] = reply[0]
+                    results[child] = reply.value
                     busy.remove(child)
                 else:
                     child._check_alive()
@@ -218,11 +250,13 @@ def _as_socket(connection: Connection) -> socket.socket:
     return socket.socket(fileno=os.dup(connection.fileno()))
 
 
-def _ending(worker: psutil.Process) -> str | None:
+def _death_of(worker: psutil.Process) -> Died | None:
     """None while it runs. Then how it ended, if that can still be read."""
+    lost = f"lost its worker (pid {worker.pid})"
     with contextlib.suppress(psutil.Error, OSError, ValueError):
         if worker.is_running():
             if worker.status() != psutil.STATUS_ZOMBIE:
                 return None
-            return f", which {describe_exit(exit_of_zombie(worker.pid))}"
-    return ""
+            code = exit_of_zombie(worker.pid)
+            return Died(f"{lost}, which {describe_exit(code)}", code)
+    return Died(lost)

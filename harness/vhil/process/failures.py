@@ -18,9 +18,9 @@ class ChildRaised(ChildFailure):
 class ChildCrashed(ChildFailure):
     """The child, or one of its workers, died."""
 
-    @property
-    def signalled(self) -> bool:
-        return " was killed by " in self.summary
+    def __init__(self, summary: str, log: Path, exit_code: int | None = None) -> None:
+        super().__init__(summary, log)
+        self.signalled = exit_code is not None and exit_code < 0
 
 
 class ChildHung(ChildFailure):

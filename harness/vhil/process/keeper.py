@@ -11,7 +11,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from vhil.core.messages import Died, Launch, Started
+from vhil.core.messages import Died, Flooded, Launch, Started
 from vhil.process.created import CREATED_VARIABLE, remove_created
 from vhil.process.linux import adopt_orphans, describe_exit, die_with_parent
 from vhil.process.serve import serve
@@ -53,14 +53,14 @@ def _watch(child: int, tree: Tree, launch: Launch, lifeline: Connection) -> None
     polls = 0
     while not lifeline.poll(_POLL_SECONDS):
         if (code := tree.reap().get(child)) is not None:
-            lifeline.send(Died(describe_exit(code)))
+            lifeline.send(Died(describe_exit(code), code))
         if launch.log.exists() and launch.log.stat().st_size > launch.log_limit:
-            lifeline.send(Died(f"wrote over {launch.log_limit >> 20} MB of output", flooded=True))
+            lifeline.send(Flooded(launch.log_limit >> 20))
             return
         polls += 1
         if polls % _POLLS_A_SURVEY == 0:
             for casualty in tree.survey():
-                lifeline.send(Died(f"lost its worker {casualty}"))
+                lifeline.send(casualty)
 
 
 def _become_child(launch: Launch, channel: int) -> NoReturn:

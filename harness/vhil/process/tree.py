@@ -8,6 +8,7 @@ from collections import Counter
 
 import psutil
 
+from vhil.core.messages import Died
 from vhil.process.linux import describe_exit, exit_of_zombie
 
 _FATAL = {
@@ -35,8 +36,8 @@ class Tree:
                 ended[status[0]] = os.waitstatus_to_exitcode(status[1])
         return ended
 
-    def survey(self) -> list[str]:
-        """Describes workers that crashed unnoticed."""
+    def survey(self) -> list[Died]:
+        """Workers that crashed unnoticed."""
         casualties = []
         for process in _descendants():
             with contextlib.suppress(psutil.Error, OSError, ValueError):
@@ -44,8 +45,8 @@ class Tree:
                 if is_zombie and -(code := exit_of_zombie(process.pid)) in _FATAL:
                     self._unreaped[process] += 1
                     if self._unreaped[process] == _SURVEYS_UNREAPED:
-                        who = f"{process.name()} (pid {process.pid})"
-                        casualties.append(f"{who}, which {describe_exit(code)}")
+                        who = f"lost its worker {process.name()} (pid {process.pid})"
+                        casualties.append(Died(f"{who}, which {describe_exit(code)}", code))
         return casualties
 
     def end(self) -> None:

@@ -1,5 +1,6 @@
 """Runs a fault's test without the fault and with it, and says whether it was caught."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Literal
 
 from vhil.core.errors import Stopped
-from vhil.core.locations import ROOT
+from vhil.core.locations import ROOT, SUITES
 from vhil.core.records import Outcome, Result
-from vhil.faults import Fault
-from vhil.faults.registry import WITNESS_FILE
+from vhil.faults.declaration import Fault
+from vhil.faults.loading import hook_of
+from vhil.faults.patching import WITNESS_FILE
 from vhil.profiles.choose import Target
 from vhil.prove.edited_copy import edited_copy
 from vhil.run.folders import holding_run_folder
@@ -35,7 +37,8 @@ class Prover:
     def __init__(self, target: Target, folder: Path) -> None:
         self._target = target
         self._folder = folder
-        self._controls: dict[str, Result] = {}
+        self._controls: dict[bool, list[Result]] = {}
+        """By whether they had the short deadline."""
 
     def run_controls(self, faults: Sequence[Fault]) -> None:
         """Runs every test that is needed once, with no fault."""
@@ -43,25 +46,30 @@ class Prover:
         for hangs in (False, True):
             if tests := [fault for fault in applicable if fault.hangs == hangs]:
                 name = "without-faults" + "-short-deadline" * hangs
-                for result in self._run(name, tests, hooks=[]).read().results:
-                    self._controls[f"{hangs} {result.nodeid}"] = result
+                arguments = sorted({fault.argument for fault in tests})
+                self._controls[hangs] = self._run(name, tests, arguments, []).read().results
 
     def prove(self, fault: Fault, size: float | None = None) -> Proof:
         if reason := self._inapplicable(fault):
             return Proof("not applicable", reason)
-        control = self._controls.get(f"{fault.hangs} {fault.nodeid}")
-        if control is None:
+        controls = [each for each in self._controls[fault.hangs] if _selects(fault, each)]
+        if not controls:
             return Proof("missed", "its test is not in the tier")
-        # A static check lists every finding, so known ones cannot hide the fault's.
-        tolerable = fault.edits and control.outcome is Outcome.KNOWN and not _shows(fault, control)
-        if control.outcome is not Outcome.PASSED and not tolerable:
-            return _without_a_passing_control(control)
-        name = fault.name if size is None else f"{fault.name}-{size:g}"
+        if not (sound := [_argument(fault, each) for each in controls if _is_sound(fault, each)]):
+            return min(map(_without_a_passing_control, controls), key=_gravity)
+        name = fault.name if fault.file.is_relative_to(SUITES) else f"{fault.suite}-{fault.name}"
+        name = name if size is None else f"{name}-{size:g}"
+        # Of several tests, the first to fail decides.
+        tests = [*sound, *["--exitfirst"] * (len(sound) > 1)]
         if fault.edits:
-            with edited_copy(fault.edits, fault.install) as edited:
-                return judge(fault, self._run(name, [fault], []).read().results[0], ran=edited)
-        run = self._run(name, [fault], [fault.hook(size)])
-        return judge(fault, run.read().results[0], ran=any(run.logs.rglob(WITNESS_FILE)))
+            with edited_copy(fault.edits, fault.install) as ran:
+                run = self._run(name, [fault], tests, [])
+        else:
+            run = self._run(name, [fault], tests, [hook_of(fault, size)])
+            ran = any(run.logs.rglob(WITNESS_FILE))
+        results = run.read().results
+        ended = (each for each in results if each.outcome in (Outcome.FAILED, Outcome.INFRA))
+        return judge(fault, next(ended, results[0]), ran)
 
     def smallest_caught(self, fault: Fault) -> float | None:
         """By bisection, so it takes a fault that is caught at one size to be caught at larger."""
@@ -84,7 +92,9 @@ class Prover:
             return f"lies below the rounding noise of {target.dtype}"
         return None
 
-    def _run(self, name: str, faults: Sequence[Fault], hooks: list[str]) -> Recorder:
+    def _run(
+        self, name: str, faults: Sequence[Fault], tests: list[str], hooks: list[str]
+    ) -> Recorder:
         settings = Settings(
             report_dir=self._folder / name,
             target=self._target.argument,
@@ -93,7 +103,6 @@ class Prover:
             hooks=hooks,
             call_seconds=_HANG_SECONDS if faults[0].hangs else None,
         )
-        tests = sorted({f"{ROOT}/{fault.nodeid}" for fault in faults})
         with holding_run_folder(settings.report_dir, [self._target.name]), Forwarder() as signals:
             recorder = Recorder(self._target, settings)
             run_target(recorder, tests, signals, quiet=True)
@@ -114,6 +123,28 @@ def judge(fault: Fault, result: Result, ran: bool) -> Proof:
     if not _shows(fault, result):
         return Proof("missed", f"the test failed for another reason: {cause}")
     return Proof("caught", cause)
+
+
+def _argument(fault: Fault, result: Result) -> str:
+    """A built-in test's id is relative to vhil's root, and any other to the working folder."""
+    file, separator, test = result.nodeid.partition("::")
+    root = ROOT if fault.file.is_relative_to(SUITES) else Path.cwd()
+    return f"{os.path.normpath(root / file)}{separator}{test}"
+
+
+def _selects(fault: Fault, result: Result) -> bool:
+    chosen = re.escape(fault.argument.removesuffix("/.").rstrip("/"))
+    return re.match(rf"{chosen}($|/|::|\[)", _argument(fault, result)) is not None
+
+
+def _is_sound(fault: Fault, control: Result) -> bool:
+    # A static check lists every finding, so known ones cannot hide the fault's.
+    tolerable = fault.edits and control.outcome is Outcome.KNOWN and not _shows(fault, control)
+    return control.outcome is Outcome.PASSED or bool(tolerable)
+
+
+def _gravity(proof: Proof) -> int:
+    return ("missed", "no verdict", "not applicable").index(proof.verdict)
 
 
 def _cause(result: Result) -> str:

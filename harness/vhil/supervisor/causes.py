@@ -5,8 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from vhil.checks.logprobs import Mismatch
-from vhil.core.errors import CannotAttach, MachineFault, UsageError
+from vhil.core.errors import CannotAttach, MachineFault, Mismatch, UsageError
 from vhil.core.locations import cache_dir
 from vhil.core.records import Cause
 from vhil.core.secrets import redact

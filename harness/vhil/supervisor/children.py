@@ -8,11 +8,14 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vhil.checks.record import Record
+from vhil.child.context import confirm_devices
 from vhil.child.preload import TORCH, TRANSFORMERS
+from vhil.core.deferred import call
 from vhil.core.device_plugin import DeviceEvent
+from vhil.core.engine_spec import Startup
 from vhil.core.messages import Call
 from vhil.devices.leases import Lease
 from vhil.process.child import Child, gather
@@ -20,9 +23,10 @@ from vhil.profiles.choose import Target
 from vhil.supervisor.fork_server import ForkServer
 from vhil.supervisor.leased_devices import LeasedDevices
 
+R = TypeVar("R")
+
 _IDLE_CHECK_SECONDS = 0.05
 _LATE_LEAKS = "leaks"
-_CONFIRM = "vhil.child.context:confirm_devices"
 
 
 @dataclass
@@ -32,8 +36,10 @@ class SharedChild:
     key: object
     child: Child
     reusable: bool = True
-    state: Any = None
+    startup: Sequence[Startup] = ()
+    """For an engine, one a rank."""
     last_user: str = ""
+    """Empty while it is with the test that started it."""
 
 
 @dataclass
@@ -160,22 +166,20 @@ class Supervisor:
         self._shared.append(shared)
         return shared
 
-    def run(self, function: str, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function on this test's devices, in a child that such calls share."""
+    def run(self, work: Call[R], timeout: float) -> R:
+        """Makes the call on this test's devices, in a child that such calls share."""
         __tracebackhide__ = True
         key = "operators", self.trial.preload
-        shared = next((t for t in self._shared if t.key == key and not t.child.closed), None)
+        shared = next((s for s in self._shared if s.key == key and not s.child.closed), None)
         shared = shared or self.share(key, lambda: self.start_confirmed("operators"))
-        timeout = kwargs.pop("timeout", None) or self.limits.call_seconds
-        return shared.child.call(function, *args, timeout=timeout, **kwargs)
+        return shared.child.run(work, timeout)
 
-    def run_together(self, calls: Sequence[tuple[Any, ...]], **options: Any) -> list[Any]:
-        """Makes each `(function, *args)` call at once in a new child, with `start`'s options."""
+    def run_together(self, calls: Sequence[Call[R]], **options: Any) -> list[R]:
+        """Makes each call at once in a new child, with `start`'s options."""
         __tracebackhide__ = True
         children = [self.start("workload", **options) for _ in calls]
-        gather([(child, Call(_CONFIRM, (), {})) for child in children], self.limits.start_seconds)
-        work = [Call(function, tuple(args), {}) for function, *args in calls]
-        results = gather(list(zip(children, work, strict=True)), self.limits.call_seconds)
+        gather([(child, call(confirm_devices)) for child in children], self.limits.start_seconds)
+        results = gather(list(zip(children, calls, strict=True)), self.limits.call_seconds)
         for child in children:
             child.close()
         return results
@@ -183,17 +187,16 @@ class Supervisor:
     def start_confirmed(self, name: str, **options: Any) -> Child:
         """As `start`, and the child has seen that it has the devices that were leased."""
         child = self.start(name, **options)
-        child.call(_CONFIRM, timeout=self.limits.start_seconds)
+        child.run(call(confirm_devices), self.limits.start_seconds)
         return child
 
-    def run_on_host(self, function: str, *args: Any) -> Any:
-        """Calls a function in a child that has no device."""
+    def run_on_host(self, work: Call[R]) -> R:
+        """Makes the call in a child that has no device."""
         __tracebackhide__ = True
         if self._host_child is None or self._host_child.closed:
-            self._host_child = self.fork_server.start(
-                "host", self.trial.log_dir, None, TRANSFORMERS
-            )
-        return self._host_child.call(function, *args, timeout=self.limits.start_seconds)
+            log_dir = self.trial.log_dir
+            self._host_child = self.fork_server.start("host", log_dir, None, TRANSFORMERS)
+        return self._host_child.run(work, self.limits.start_seconds)
 
     def _lease(self) -> Lease:
         trial, lease = self.trial, self._devices.lease

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from vhil.child import preload
 from vhil.core.attach import missing
+from vhil.core.deferred import call, call_of, deferred_imports
 from vhil.core.engine_spec import Activity, EngineSpec, Startup
 from vhil.core.errors import UsageError
 from vhil.core.generation import Generation, Prompt
@@ -16,9 +17,16 @@ from vhil.process.child import Child
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.fit import blaming_the_profile, require_fit, require_kept
 from vhil.supervisor.models import Model
-from vhil.supervisor.workloads import Workload, locate
+from vhil.supervisor.workloads import workload_call
 
-_OBSERVER = "vhil.child.observer"
+with deferred_imports():
+    from vhil.child import observer
+    from vhil.child.engine import LiveEngine
+    from vhil.child.settled import settled
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
 _QUIET_SECONDS = 0.25
 
 
@@ -64,7 +72,7 @@ class Engine:
         self._test_folder = test_folder
         self._shared = supervisor.share(spec, self._launch)
         self._shared.reusable = False
-        shared = self._shared.state is not None
+        shared = bool(self._shared.last_user)
         if shared:
             self.wait_until_idle()
             self.forget_prefixes()
@@ -84,7 +92,7 @@ class Engine:
     @property
     def startup(self) -> list[Startup]:
         """One a rank."""
-        return list(self._shared.state)
+        return list(self._shared.startup)
 
     def generate(
         self,
@@ -98,50 +106,64 @@ class Engine:
         pinned: Sequence[int | None] = [None] * len(prompts) if ranks is None else ranks
         requests = list(zip(map(list, prompts), lengths, pinned, strict=True))
         together = len(prompts) > 1 and self.spec.data_parallel == 1
-        return list(self._call("generate", requests, together))
+        return self._call(LiveEngine.generate, requests, together)
 
     def activity(self) -> list[Activity]:
         """What each rank has done since the last call."""
-        return self._observe("activity", True)
+        return self._observe(observer.activity, True)
 
     def wait_until_idle(self) -> None:
         """Data-parallel ranks go on with dummy batches for a while after the last request."""
         deadline = time.monotonic() + self._supervisor.limits.call_seconds
         before = None
-        while self.spec.data_parallel > 1 and (now := self._observe("activity", False)) != before:
+        while (
+            self.spec.data_parallel > 1
+            and (now := self._observe(observer.activity, False)) != before
+        ):
             assert time.monotonic() < deadline, "the engine keeps running with no request left"
             before = now
             time.sleep(_QUIET_SECONDS)
 
     def forget_prefixes(self) -> None:
-        self._call("control", "reset_prefix_cache")
+        self._call(LiveEngine.reset_prefix_cache)
 
     def weights(self) -> list[dict[str, str]]:
         """For each rank, a digest of every parameter and buffer."""
-        return self._observe("weights")
+        return self._observe(observer.weights)
 
     def memory(self) -> list[int]:
         """For each rank, the bytes in use on its device."""
-        return self._observe("memory")
+        return self._observe(observer.memory)
 
-    def on_ranks(self, workload: Workload, *args: Any) -> list[Any]:
+    @overload
+    def on_ranks(
+        self, workload: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]: ...
+
+    @overload
+    def on_ranks(self, workload: str, /, *args: Any, **kwargs: Any) -> list[Any]: ...
+
+    def on_ranks(self, workload: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls `workload(worker, *args)` in each of vLLM's workers."""
         __tracebackhide__ = True
         self.retire()
-        return list(self._call("on_ranks", locate(workload, self._test_folder), *args))
+        asked = workload_call(workload, self._test_folder, args, kwargs)
+        return [reply.value for reply in self._call(LiveEngine.on_ranks, asked)]
 
-    def submit(self, prompt: Prompt, tokens: int, rank: int | None = None) -> Callable[[], Any]:
+    def submit(
+        self, prompt: Prompt, tokens: int, rank: int | None = None
+    ) -> Callable[[], Generation]:
         """Sends one request without waiting. The function returned waits for its answer."""
         self.retire()
-        self._call("submit", (list(prompt), tokens, rank))
-        return lambda: self._call("collect")
+        self._call(LiveEngine.submit, (list(prompt), tokens, rank))
+        return lambda: self._call(LiveEngine.collect)
 
     def sleep(self, level: int) -> None:
         self.retire()
-        self._call("control", "sleep", level=level)
+        self._call(LiveEngine.sleep, level)
 
     def wake(self, *tags: str) -> None:
-        self._call("control", "wake_up", tags=list(tags) or None)
+        self._call(LiveEngine.wake_up, list(tags) or None)
 
     def retire(self) -> None:
         """It has been changed, so no later test may have it."""
@@ -159,19 +181,22 @@ class Engine:
         began = time.monotonic()
         timeout = self._supervisor.limits.start_seconds
         with blaming_the_profile(self._supervisor, self.spec, self.child):
-            self.child.host("vhil.child.engine:LiveEngine", self.spec, timeout=timeout)
-        self._shared.state = self._observe("attach")
+            self.child.host(call(LiveEngine, self.spec), timeout)
+        self._shared.startup = self._observe(observer.attach)
         self.child.depend_on(rank.pid for rank in self.startup)
         self._supervisor.trial.record.measure(
             "start", time.monotonic() - began, unit="s", kind="time"
         )
-        settled = self._call("on_ranks", "vhil.child.settled:settled", self.spec.asked)
-        require_kept(self._supervisor, self.spec, settled)
+        require_kept(self._supervisor, self.spec, self._observe(settled, self.spec.asked))
 
-    def _observe(self, function: str, *args: Any) -> list[Any]:
-        return list(self._call("on_ranks", f"{_OBSERVER}:{function}", *args))
+    def _observe(
+        self, function: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        replies = self._call(LiveEngine.on_ranks, call_of(function, args, kwargs))
+        return [reply.value for reply in replies]
 
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self, method: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
         __tracebackhide__ = True
-        timeout = self._supervisor.limits.call_seconds
-        return self.child.call(f".{method}", *args, timeout=timeout, **kwargs)
+        return self.child.call_hosted(self._supervisor.limits.call_seconds, method, *args, **kwargs)

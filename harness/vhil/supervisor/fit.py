@@ -16,17 +16,21 @@ import pytest
 from _pytest.outcomes import Skipped
 
 from vhil.child import preload
+from vhil.core.deferred import call, deferred_imports
 from vhil.core.device_plugin import CAPABILITIES
 from vhil.core.engine_spec import MAX_LENGTH, EngineSpec, Mode, Settled
 from vhil.core.errors import UsageError
 from vhil.core.spelling import suggest
 from vhil.process.child import Child
 from vhil.process.failures import ChildCrashed, ChildFailure, ChildRaised
+from vhil.profiles.choose import Target
 from vhil.profiles.schema import Profile
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.models import read_config
 
-_REFUSALS = "vhil.child.refusals"
+with deferred_imports():
+    from vhil.child import refusals
+
 _MOST_CACHE_BYTES = 1 << 40
 _CAPABILITY_FOR = {"enable_sleep_mode": "sleep", "enable_expert_parallel": "expert_parallel"}
 _LOG_TAIL_BYTES = 1 << 18
@@ -57,8 +61,8 @@ def require_fit(supervisor: Supervisor, spec: EngineSpec) -> None:
     length = MAX_LENGTH
     if "max_model_len" not in spec.from_profile:
         length = _number(spec.overrides, "max_model_len") or length
-    require_context(supervisor.target.profile, Path(spec.model), spec.overrides, length)
-    require_divisible(Path(spec.model), spec.overrides, spec.tensor_parallel, spec.data_parallel)
+    _require_context(supervisor.target.profile, Path(spec.model), spec.overrides, length)
+    _require_divisible(Path(spec.model), spec.overrides, spec.tensor_parallel, spec.data_parallel)
 
 
 def _require_capabilities(supervisor: Supervisor, spec: EngineSpec) -> None:
@@ -96,7 +100,20 @@ def _clash(profile: Profile, spec: EngineSpec) -> str | None:
     return next((name for name in names if theirs.get(name, ours[name]) != ours[name]), None)
 
 
-def require_context(profile: Profile, model: Path, engine: Mapping[str, Any], length: int) -> None:
+def require_model_fits(
+    target: Target,
+    model: Path,
+    engine_arguments: Mapping[str, Any],
+    length: int,
+    tensor_parallel: int = 1,
+) -> None:
+    """What `start_engine` checks of the model, for a test that starts vLLM in another way."""
+    __tracebackhide__ = True
+    _require_context(target.profile, model, engine_arguments, length)
+    _require_divisible(model, engine_arguments, tensor_parallel)
+
+
+def _require_context(profile: Profile, model: Path, engine: Mapping[str, Any], length: int) -> None:
     """`length` is what the test needs, and `engine` has the arguments laid over vhil's."""
     asked = _number(engine, "max_model_len") or length
     if asked < length:
@@ -113,7 +130,7 @@ def require_context(profile: Profile, model: Path, engine: Mapping[str, Any], le
         )
 
 
-def require_divisible(
+def _require_divisible(
     model: Path, engine: Mapping[str, Any], tensor_parallel: int, data_parallel: int = 1
 ) -> None:
     __tracebackhide__ = True
@@ -202,11 +219,9 @@ def _find_fault(supervisor: Supervisor, spec: EngineSpec, failed: Child) -> None
             supervisor.limits.start_seconds,
         )
         if "model" in spec.from_profile:
-            child.call(
-                f"{_REFUSALS}:check_model", spec, config.get("architectures"), timeout=timeout
-            )
+            child.run(call(refusals.check_model, spec, config.get("architectures")), timeout)
         if names:
-            refused = child.call(f"{_REFUSALS}:refused_arguments", spec, timeout=timeout)
+            refused = child.run(call(refusals.refused_arguments, spec), timeout)
     if refused:
         raise UsageError(
             f"vLLM refuses the profile's engine.{' and engine.'.join(refused)}. "

@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vhil.child.context import CONTEXT_VARIABLE, Context
+from vhil.child.context import CONTEXT_VARIABLE, Context, touch_devices
 from vhil.child.preload import PARENT_NAMES
+from vhil.core.deferred import call
 from vhil.core.errors import VhilError
 from vhil.core.messages import Launch
 from vhil.devices.leases import Lease
@@ -94,7 +95,7 @@ class ForkServer:
             probe = self._start("fork-probe", log_dir, lease, preload, False, {})
             try:
                 timeout = self._target.profile.limits.start_seconds
-                probe.call("vhil.child.context:touch_devices", timeout=timeout)
+                probe.run(call(touch_devices), timeout)
                 self._fork_is_safe[preload] = True
             except (ChildFailure, VhilError):
                 self._fork_is_safe[preload] = False

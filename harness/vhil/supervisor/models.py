@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from typing_extensions import TypeVarTuple, Unpack
 
 from vhil.child.families import FAMILIES
+from vhil.core.deferred import call, call_of, deferred_imports
 from vhil.core.errors import UsageError
 from vhil.core.locations import PACKAGE, cache_dir, cache_error
 from vhil.core.reading import open_input, read_within
@@ -21,8 +23,12 @@ from vhil.profiles.schema import Models as Roles
 from vhil.profiles.schema import ModelSource
 from vhil.supervisor.children import Supervisor
 
+with deferred_imports():
+    from vhil.child import tiny_models, user_models
+
+Arguments = TypeVarTuple("Arguments")
+
 _MAKERS = ("families.py", "tiny_models.py", "tiny_tokenizer.py", "user_models.py")
-_USER_MODELS = "vhil.child.user_models"
 _MOST_CONFIG_MEGABYTES = 16
 
 
@@ -68,12 +74,12 @@ class Models:
         source: ModelSource | None = getattr(self._supervisor.target.profile.models, role, None)
         drawn, dtype = 1000 * self._run_seed + seed, self._supervisor.target.dtype
         if source is None:
-            path = self._made(role, "vhil.child.tiny_models:make_tiny_model", role, drawn, dtype)
+            path = self._made(role, tiny_models.make_tiny_model, role, drawn, dtype)
         elif source.layers:
             original = self._fetch(source)
-            path = self._made(role, f"{_USER_MODELS}:cut", original, source.layers, drawn, dtype)
+            path = self._made(role, user_models.cut, original, source.layers, drawn, dtype)
         elif seed:
-            path = self._made(role, f"{_USER_MODELS}:perturb", self._fetch(source), drawn)
+            path = self._made(role, user_models.perturb, self._fetch(source), drawn)
         else:
             path = self._fetch(source)
         config = read_config(path)
@@ -89,20 +95,25 @@ class Models:
 
     def _fetch(self, source: ModelSource) -> Path:
         if source.path is None:
-            download = f"{_USER_MODELS}:download"
-            return Path(self._supervisor.run_on_host(download, source.hub, not source.layers))
+            download = call(user_models.download, str(source.hub), not source.layers)
+            return self._supervisor.run_on_host(download)
         folder = Path(source.path)
         read_config(folder)
         if not source.layers and not any(folder.glob("*.safetensors")):
             raise UsageError(f"the model folder {folder} has no *.safetensors. Check the profile.")
         return folder
 
-    def _made(self, role: str, maker: str, *args: Any) -> Path:
-        recipe = repr((maker, [_identity(arg) for arg in args], _makers_fingerprint()))
+    def _made(
+        self, role: str, maker: Callable[[Unpack[Arguments], Path], None], *args: Unpack[Arguments]
+    ) -> Path:
+        name = call_of(maker, (), {}).name
+        recipe = repr((name, [_identity(arg) for arg in args], _makers_fingerprint()))
         folder = (
             cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
         )
-        _fill_once(folder, lambda draft: self._supervisor.run_on_host(maker, *args, draft))
+        _fill_once(
+            folder, lambda draft: self._supervisor.run_on_host(call_of(maker, (*args, draft), {}))
+        )
         return folder
 
 

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+from vhil.core.deferred import call, deferred_imports
 from vhil.core.generation import Expectation, Generation
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.models import Model
+
+with deferred_imports():
+    from vhil.child import reference
 
 
 class ModelReference:
@@ -15,5 +19,5 @@ class ModelReference:
         self._model = model
 
     def expect(self, generations: Sequence[Generation]) -> list[Expectation]:
-        arguments = str(self._model.path), self.dtype, list(generations)
-        return list(self._supervisor.run_on_host("vhil.child.reference:expect", *arguments))
+        work = call(reference.expect, str(self._model.path), self.dtype, list(generations))
+        return self._supervisor.run_on_host(work)

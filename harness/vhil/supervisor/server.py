@@ -1,44 +1,58 @@
 """The supervisor's handle on a `vllm serve`."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from vhil.child.preload import ENGINE
+from vhil.core.deferred import call, deferred_imports
 from vhil.core.engine_spec import EngineSpec
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.engine import record_runner
 from vhil.supervisor.fit import blaming_the_profile, require_kept
-from vhil.supervisor.workloads import Workload, locate
+from vhil.supervisor.workloads import workload_call
+
+with deferred_imports():
+    from vhil.child.server import LiveServer
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Server:
     def __init__(self, supervisor: Supervisor, spec: EngineSpec, test_folder: Path) -> None:
         __tracebackhide__ = True
-        self._supervisor = supervisor
+        self._timeout = supervisor.limits.call_seconds
         self._test_folder = test_folder
         start = partial(supervisor.start, "server", ENGINE, spec.stock, spec.environment)
         shared = supervisor.share(("server", spec), start)
         shared.reusable = False
         self._child = shared.child
-        if shared.state is None:
-            timeout = supervisor.limits.start_seconds
+        if is_new := not shared.last_user:
             with blaming_the_profile(supervisor, spec, self._child):
-                self._child.host("vhil.child.server:LiveServer", spec, timeout=timeout)
-            shared.state = self._child.call(".describe", timeout=timeout)
-            self._child.depend_on([shared.state["pid"]])
-            supervisor.trial.record.measure("start", shared.state["seconds"], unit="s", kind="time")
-        record_runner(supervisor, spec, shared.state["runner"])
-        require_kept(supervisor, spec, shared.state["settled"])
+                self._child.host(call(LiveServer, spec), supervisor.limits.start_seconds)
+        startup = self._child.call_hosted(self._timeout, LiveServer.startup)
+        if is_new:
+            self._child.depend_on([startup.pid])
+            supervisor.trial.record.measure("start", startup.seconds, unit="s", kind="time")
+        record_runner(supervisor, spec, startup.model_runner)
+        require_kept(supervisor, spec, startup.settled)
         shared.reusable = not supervisor.cold
 
-    def ask(self, workload: Workload, *args: Any) -> Any:
+    @overload
+    def ask(
+        self, workload: Callable[Concatenate[Any, str, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+
+    @overload
+    def ask(self, workload: str, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def ask(self, workload: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `workload(client, model_name, *args)` with an `openai` client of this server."""
         __tracebackhide__ = True
-        function = locate(workload, self._test_folder)
-        return self._child.call(
-            ".ask", function, *args, timeout=self._supervisor.limits.call_seconds
-        )
+        asked = workload_call(workload, self._test_folder, args, kwargs)
+        return self._child.call_hosted(self._timeout, LiveServer.ask, asked)
 
     def close(self) -> None:
         self._child.close()

@@ -1,24 +1,19 @@
 """The supervisor's handle on a trainer: a process beside each of an engine's ranks."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
 from vhil.child.preload import VERL
-from vhil.core.messages import Call
+from vhil.core.deferred import call, call_of, deferred_imports
+from vhil.core.engine_spec import Sent, Transport
+from vhil.core.messages import OnHosted, Request
 from vhil.process.child import Child, gather
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.engine import Engine
 from vhil.supervisor.models import Model
 
-Transport = Literal["device_ipc", "shared_memory"]
-
-
-@dataclass(frozen=True)
-class Sync:
-    transport: Transport
-    buckets: int
-    left_behind: list[str]
-    """Shared-memory segments that outlived the sync."""
+with deferred_imports():
+    from vhil.child.engine import LiveEngine
+    from vhil.child.trainer import send
 
 
 class Trainer:
@@ -33,7 +28,7 @@ class Trainer:
         transport: Transport | None = None,
         bucket_mb: int | None = None,
         extra: dict[str, list[float]] | None = None,
-    ) -> Sync:
+    ) -> Sent:
         """By default verl chooses the transport, and the buckets are as small as they can be.
 
         `extra` is sent beside the model's own tensors.
@@ -44,20 +39,19 @@ class Trainer:
         while len(self._ranks) < spec.ranks:
             self._ranks.append(supervisor.start("trainer", VERL, spec.stock))
         shape = spec.tensor_parallel, spec.data_parallel
-        calls = [(engine.child, Call(".serve_trainer", (), {}))]
+        serving = OnHosted(call_of(LiveEngine.serve_trainer, (), {}))
+        calls: list[tuple[Child, Request]] = [(engine.child, serving)]
         for rank, child in enumerate(self._ranks[: spec.ranks]):
-            arguments = self._model.path, engine.child.scratch, rank, shape, transport, bucket_mb
-            calls.append(
-                (child, Call("vhil.child.trainer:send", arguments, {"extra": extra or {}}))
-            )
-        _, *sent = gather(calls, supervisor.limits.call_seconds)
-        sync = Sync(
-            sent[0]["transport"],
-            min(rank["buckets"] for rank in sent),
-            [segment for rank in sent for segment in rank["left_behind"]],
+            where = self._model.path, engine.child.scratch, rank, shape
+            calls.append((child, call(send, *where, transport, bucket_mb, extra or {})))
+        sent: list[Sent] = gather(calls, supervisor.limits.call_seconds)[1:]
+        sync = replace(
+            sent[0],
+            buckets=min(rank.buckets for rank in sent),
+            left_behind=[segment for rank in sent for segment in rank.left_behind],
         )
         supervisor.trial.record.evidence(transport=sync.transport, buckets=sync.buckets)
-        supervisor.trial.record.measure("sync", sent[0]["seconds"], unit="s", kind="time")
+        supervisor.trial.record.measure("sync", sync.seconds, unit="s", kind="time")
         return sync
 
     def close(self) -> None:

@@ -1,0 +1,41 @@
+"""Turns the faults and suites that a user names into faults."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from vhil.core.errors import UsageError
+from vhil.core.locations import ROOT, SUITES, expanded
+from vhil.core.spelling import suggest
+from vhil.faults.declaration import Fault
+from vhil.faults.loading import FILE, built_in_faults, load_faults
+
+
+def choose_faults(names: Sequence[str]) -> list[Fault]:
+    known = built_in_faults()
+    chosen = [fault for name in names for fault in _named(name, known)] if names else known
+    unique = {(fault.file, fault.name): fault for fault in chosen}
+    return sorted(unique.values(), key=lambda fault: fault.suite)
+
+
+def shown_test(fault: Fault) -> str:
+    start = ROOT if fault.file.is_relative_to(SUITES) else Path.cwd()
+    return f"{os.path.relpath(fault.file.parent, start)}/{fault.test}"
+
+
+def _named(name: str, known: list[Fault]) -> list[Fault]:
+    if found := [fault for fault in known if name in (fault.name, fault.suite)]:
+        return found
+    folder, _, only = name.partition("::")
+    if not (folder and os.path.exists(path := expanded(folder).resolve())):  # noqa: PTH110
+        valid = {each for fault in known for each in (fault.name, fault.suite)}
+        raise UsageError(
+            f"no fault, suite or folder is named {name!r}. {suggest(name, valid)} "
+            "For a fault of your own, name its suite's folder."
+        )
+    files = [path] if path.name == FILE else sorted({*path.glob(FILE), *path.glob(f"*/{FILE}")})
+    if not (faults := [fault for file in files for fault in load_faults(file)]):
+        raise UsageError(f"{folder} has no {FILE} with a function under @fault. Write one there.")
+    if only and only not in (valid := {fault.name for fault in faults}):
+        raise UsageError(f"{folder} has no fault named {only!r}. {suggest(only, valid)}")
+    return [fault for fault in faults if only in ("", fault.name)]

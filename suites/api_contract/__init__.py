@@ -1,0 +1,1 @@
+"""Whether what verl and vllm-ascend use of vLLM is there."""

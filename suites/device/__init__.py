@@ -1,0 +1,1 @@
+"""The device itself: kernels, graphs, shared memory and collectives."""

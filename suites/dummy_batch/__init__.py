@@ -1,0 +1,1 @@
+"""The dummy batches that idle ranks run."""

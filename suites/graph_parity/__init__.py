@@ -1,0 +1,1 @@
+"""Compiled and captured runs against eager ones."""

@@ -1,0 +1,1 @@
+"""How an MoE layer chooses its experts."""

@@ -1,0 +1,1 @@
+"""A stock verl training run, end to end."""

@@ -1,2 +1,0 @@
-- name: scripted_call
-  _target_: vhil.child.training.tool_agent.ScriptedCallLoop

@@ -1,0 +1,1 @@
+"""Weights sent from a trainer into a live engine, and sleep."""

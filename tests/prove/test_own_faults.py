@@ -1,0 +1,97 @@
+"""`vhil prove` on a user's suite."""
+
+import json
+
+import pytest
+
+from rig.runs import VHIL
+from vhil.cli.main import main
+
+SUITE = """
+@pytest.mark.parametrize("count", [1, 8, 9])
+def test_sum(on_device, count):
+    assert on_device("sum_of_ones", count) == 8, "the sum is wrong"
+
+def test_other(on_device):
+    on_device("sum_of_ones", 1)
+"""
+FAULTS = '''
+from vhil.workload import fault, replacing, witness
+
+def add(amount):
+    @replacing("torch:ones.item")
+    def item(original, tensor):
+        witness()
+        return original(tensor) + amount
+
+@fault("sum", "test_it.py::test_sum", r"sum is wrong", size=1.0)
+def strides_ignored(size):
+    """Named as a built-in fault is."""
+    add(size)
+
+@fault("sum", "test_it.py::test_other", r"sum is wrong")
+def unseen():
+    add(1)
+
+@fault("sum", "test_it.py", r"sum is wrong")
+def caught_somewhere_in_the_file():
+    add(1)
+'''
+
+
+def test_a_suites_own_faults_are_proved(rig):
+    rig.suite(SUITE, "my suite@1/test_it.py")
+    folder = rig.root / "my suite@1"
+    (folder / "faults.py").write_text(FAULTS)
+    (folder / "workloads.py").write_text(
+        "import torch\ndef sum_of_ones(count): return torch.ones(count).sum().item()"
+    )
+
+    run = rig.start(*VHIL, "prove", "my suite@1", "--target=standin.toml", "--report-dir={out}")
+
+    proofs = json.loads((run.ended(1).folder / "proofs.json").read_text())
+    assert {proof["fault"]: proof["verdict"] for proof in proofs} == {
+        "strides-ignored": "caught",
+        "unseen": "missed",
+        "caught-somewhere-in-the-file": "caught",
+    }
+    assert proofs[0]["test"] == "my suite@1/test_it.py::test_sum"
+
+
+@pytest.fixture
+def listed(tmp_path, monkeypatch, capsys):
+    def listed(source, name="hil"):
+        (tmp_path / "hil").mkdir()
+        (tmp_path / "hil/test_it.py").touch()
+        (tmp_path / "hil/faults.py").write_text(source)
+        monkeypatch.chdir(tmp_path)
+        return main(["prove", "--list", name]), "".join(capsys.readouterr())
+
+    return listed
+
+
+def test_one_fault_of_a_folder_can_be_named(listed):
+    code, text = listed(FAULTS, "hil::unseen")
+
+    assert (code, text.split()) == (0, ["unseen", "hil", "sum"])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("", "has no faults.py with a function under @fault"),
+        ("def (", "SyntaxError"),
+        ("\nimport absent", "faults.py:2: ModuleNotFoundError"),
+        (FAULTS.replace("size=", "sise="), "sise"),
+        (FAULTS.replace("test_it.py::test_other", "hil/test_it.py"), "from the suite's folder"),
+        (FAULTS.replace("sum is wrong", "sum ("), "no regular expression"),
+        (FAULTS.replace("size=1.0", "needs=('graph',)"), "Did you mean 'graphs'?"),
+        (FAULTS.replace("size=1.0", "needs=('graphs')"), "takes tuples"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(listed, source, message):
+    code, text = listed(source)
+
+    assert code == 2
+    assert message in text
+    assert "Traceback" not in text
