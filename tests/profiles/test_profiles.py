@@ -96,6 +96,15 @@ def test_a_profile_saved_on_windows_loads(load, encoding):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("latin-1", r"not UTF-8 \(byte 33\)"), ("utf-32", "is UTF-32"), ("utf-16-le", "UTF-8")],
+)
+def test_a_profile_in_another_encoding_is_refused_not_changed(load, encoding, message):
+    with pytest.raises(UsageError, match=message):
+        load('extends = "cpu"\nenvironment.A = "é"\n', encoding=encoding)
+
+
+@pytest.mark.parametrize(
     ("nodeid", "version", "applies"),
     [
         ("suites/a.py::test[1-x]", "0.9.1+cpu", True),

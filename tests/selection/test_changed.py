@@ -91,6 +91,12 @@ def test_lists_as_tools_write_them(select, content):
     assert select(content).suites == ["api_contract", "rl_loop", "serving", "weight_sync"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
+def test_an_encoding_that_is_not_read_is_named(select, encoding):
+    with pytest.raises(UsageError, match="UTF-32, or UTF-16 with no byte-order mark"):
+        select(SERVER.encode(encoding))
+
+
 def test_standard_input(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(SERVER.encode())))
 

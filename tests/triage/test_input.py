@@ -3,15 +3,19 @@
 import bz2
 import gzip
 import importlib
+import io
 import json
 import lzma
+import tarfile
 import tracemalloc
 
 import pytest
+from xopen import xopen
 
 from triage.logs import ENGINE_DEAD, SERVER_UP, STEPS, engine_error, prefixed, traceback
 from vhil.core.errors import UsageError
 from vhil.triage import lines, scan, triage_files, triage_text
+from vhil.triage.source import logs_in
 
 ERROR = "KeyError: 'größe'"
 LOG = SERVER_UP + engine_error(ERROR, "Worker_TP1")
@@ -24,17 +28,25 @@ def written(tmp_path, data, name="run.log"):
     return path
 
 
+def compressed(text, form):
+    packed = io.BytesIO()
+    with xopen(packed, "wt", threads=0, format=form) as file:
+        file.write(text)
+    return packed.getvalue()
+
+
 SAVED = {
     "crlf": LOG.replace("\n", "\r\n"),
     "cr": LOG.replace("\n", "\r"),
     "bom": LOG.encode("utf-8-sig"),
     "utf-16": LOG.encode("utf-16"),
-    "utf-16 with no mark": LOG.encode("utf-16-be"),
+    "utf-16, big end first": f"\ufeff{LOG}".encode("utf-16-be"),
+    "utf-16 with a stray byte": LOG.encode("utf-16") + b"\n",
+    "rotated in place": b"\0" * 500 + LOG.encode(),
     "invalid bytes": b"\xff\x80" + LOG.encode(),
     "gzip": gzip.compress(LOG.encode()),
     "gzip of utf-16": gzip.compress(LOG.encode("utf-16")),
-    "gzip cut off": gzip.compress((LOG + STEPS * 9).encode())[:-12],
-    "bzip2": bz2.compress(LOG.encode()),
+    "bzip2": bz2.compress(LOG.encode(), 1),
     "xz": lzma.compress(LOG.encode()),
     "colours": LOG.replace("(Worker", "\x1b[1;36m(Worker").replace("=5)", "=5)\x1b[0m"),
     "progress bars": prefixed(" 10%|#  | 1/10\r", LOG),
@@ -56,6 +68,41 @@ def test_however_it_was_saved(tmp_path, data):
     triage = triage_files([written(tmp_path, data)])
 
     assert (triage.message, triage.line_number, triage.rank) == (ERROR, LINE_NUMBER, 1)
+
+
+@pytest.mark.parametrize("name", ["run", "run.log.gz", "run.log.zst"])
+@pytest.mark.parametrize("form", [None, "gz", "bz2", "xz", "zst"])
+def test_content_decides_not_the_name_and_no_program_starts(tmp_path, monkeypatch, name, form):
+    path = written(tmp_path, compressed(LOG, form) if form else LOG, name)
+    monkeypatch.delattr("subprocess.Popen")
+
+    assert triage_files([path]).message == ERROR
+
+
+@pytest.mark.parametrize("form", ["gz", "bz2", "xz", "zst"])
+def test_an_archive_cut_off_anywhere_is_refused(tmp_path, form):
+    whole = compressed(SERVER_UP, form)
+
+    for size in range(len(whole)):
+        with pytest.raises(UsageError, match="cut off"):
+            triage_files([written(tmp_path, whole[:size], f"run.log.{form}")])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+def test_an_encoding_that_is_not_read_is_named(tmp_path, encoding):
+    path = written(tmp_path, LOG.encode(encoding), "stderr")
+
+    with pytest.raises(UsageError, match="UTF-32, or UTF-16 with no byte-order mark"):
+        triage_files([path])
+    with pytest.raises(UsageError, match="stderr is UTF-32"):
+        logs_in(tmp_path)
+
+
+def test_an_offset_counts_bytes_even_invalid_ones(tmp_path):
+    earlier = b"\xe9" * 500 + engine_error("ValueError: an earlier test's").encode()
+    path = written(tmp_path, earlier + LOG.encode())
+
+    assert triage_files([path], {path: len(earlier)}).message == ERROR
 
 
 def test_an_offset_hides_what_came_before_but_keeps_line_numbers(tmp_path):
@@ -83,7 +130,16 @@ def test_standard_output_can_show_that_the_run_outlived_standard_error(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("data", "words"), [(b"PK\x03\x04rest", "Unpack"), (b"\x1f\x8bnot gzip at all", "damaged")]
+    ("data", "words"),
+    [
+        (b"PK\x03\x04rest", "Unpack"),
+        (gzip.compress(tarfile.TarInfo("run.log").tobuf()), "Unpack"),
+        (b"\x1f\x8bnot gzip at all", "damaged"),
+        (SAVED["gzip"][:10] + b"\xff" * 99, "damaged"),
+        (SAVED["bzip2"][:10] + b"\xff" * 99, "damaged"),
+        (SAVED["xz"][:10] + b"\xff" * 99, "damaged"),
+    ],
+    ids=["zip", "tar", "gzip header", "gzip", "bzip2", "xz"],
 )
 def test_what_cannot_be_read_is_never_called_healthy(tmp_path, data, words):
     with pytest.raises(UsageError, match=words):

@@ -1,13 +1,17 @@
 """Reads a user's text within limits, since a path may name a device or a pipe that never ends."""
 
-import codecs
 import os
+import re
 import select
 import time
 from pathlib import Path
 from typing import BinaryIO
 
 from vhil.core.errors import UsageError
+
+# What UTF-32, or UTF-16 with no byte-order mark, is once decoded. A long run of NULs is not that:
+# log rotation leaves one.
+_WIDE = re.compile(r"(?:[\t-\r -~]\0{1,3}){8}")
 
 
 def open_input(path: Path) -> BinaryIO:
@@ -25,9 +29,12 @@ def read_within(stream: BinaryIO, what: str, megabytes: int, seconds: float) -> 
     return raw
 
 
-def encoding_of(raw: bytes) -> str:
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return "utf-16" if wide else "utf-8-sig"
+def refuse_wide(text: str, what: str) -> None:
+    if _WIDE.search(text, 0, 256):
+        raise UsageError(
+            f"{what} is UTF-32, or UTF-16 with no byte-order mark, which vhil does not read. "
+            "Save it as UTF-8, as with `iconv -f UTF-16LE -t UTF-8`."
+        )
 
 
 def _drain(pipe: BinaryIO, most: int, seconds: float) -> bytes | None:

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from vhil.core.errors import UsageError
-from vhil.core.reading import encoding_of, open_input, read_within
+from vhil.core.reading import open_input, read_within, refuse_wide
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -33,11 +35,13 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         with open_input(path) as stream:
             raw = read_within(stream, str(path), MOST_MEGABYTES, MOST_SECONDS)
-        text = raw.decode(encoding_of(raw)).replace("\r\n", "\n").replace("\r", "\n")
+        text = webencodings.decode(raw, "utf-8", errors="strict")[0]
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+    refuse_wide(text, str(path))
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     # The parser's cost is the square of a dotted key's length, so this cannot wait for it.
     if _LONG_KEY.search(_STRING_OR_COMMENT.sub("_", text)):
         raise UsageError(f"{path} {_TOO_DEEP}.")

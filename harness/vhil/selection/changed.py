@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from fnmatch import translate
 from pathlib import Path
 
+import webencodings
 from pydantic import BaseModel
 
 from vhil.core.errors import UsageError
-from vhil.core.reading import encoding_of, open_input, read_within
+from vhil.core.reading import open_input, read_within, refuse_wide
 from vhil.core.text import clip, one_line, some
 from vhil.core.toml import read_toml
 
@@ -93,7 +94,9 @@ def _read(changed_file: Path) -> str:
             raw = read_within(stream, what, MOST_MEGABYTES, MOST_SECONDS)
     except OSError as error:
         raise UsageError(f"cannot read {what}: {error.strerror}. {_ADVICE}") from None
-    return raw.decode(encoding_of(raw), errors="replace")
+    text: str = webencodings.decode(raw, "utf-8")[0]
+    refuse_wide(text, what)
+    return text
 
 
 def _entries(text: str) -> Iterator[str]:

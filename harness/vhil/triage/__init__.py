@@ -5,7 +5,6 @@
 The stages load on first use, since a run in which nothing fails never needs them.
 """
 
-import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -16,11 +15,11 @@ __all__ = ["Triage", "triage_files", "triage_text"]
 
 def triage_text(text: str) -> Triage:
     from vhil.triage.analyse import analyse
-    from vhil.triage.source import read_blocks
+    from vhil.triage.source import BLOCK_BYTES, split_blocks
 
-    # The leading space keeps text from being taken for the start of an archive.
-    stream = io.BytesIO(b" " + text.encode(errors="replace"))
-    return analyse([(None, read_blocks(stream, "the text", offset=1))])
+    raw = text.encode(errors="replace")
+    chunks = (raw[start : start + BLOCK_BYTES] for start in range(0, len(raw), BLOCK_BYTES))
+    return analyse([(None, split_blocks(chunks, "the text"))])
 
 
 def triage_files(paths: Sequence[Path], offsets: Mapping[Path, int] | None = None) -> Triage:
