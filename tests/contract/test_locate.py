@@ -32,6 +32,20 @@ def test_a_name_is_what_python_would_import_and_is_not_run(tmp_path, monkeypatch
     assert "made_up" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    ("source", "record", "version"),
+    [("__version__ = '1.0'", "made_up", "1.0"), ("", "Made_Up", "1.0+cpu"), ("", "other", None)],
+)
+def test_a_version_is_the_sources_or_else_the_records(
+    tmp_path, write_package, source, record, version
+):
+    package = write_package(tmp_path / "made_up", {"__init__.py": source})
+    (tmp_path / f"{record}-1.0+cpu.dist-info").mkdir()
+    (tmp_path / f"{record}-1.0+cpu.dist-info" / "METADATA").write_text("Version: 1.0+cpu\n")
+
+    assert locate(str(package)).version == version
+
+
 @pytest.mark.parametrize("inside", ["made_up", "src/made_up"])
 def test_a_folder_is_the_package_or_its_checkout(tmp_path, write_package, inside):
     package = write_package(tmp_path / "checkout" / inside, {})

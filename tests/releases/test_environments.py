@@ -52,8 +52,8 @@ def own_stack(tmp_path, monkeypatch, publish):
         record = site / f"{name.replace('-', '_')}-2.dist-info"
         record.mkdir()
         (record / "METADATA").write_text(metadata_text(name, "2", requires))
-    found = {found.name: found for found in metadata.distributions(path=[str(site)])}
-    monkeypatch.setattr(running, "installed", lambda: found)
+    found = list(metadata.distributions(path=[str(site)]))
+    monkeypatch.setattr("vhil.core.packages.distributions", lambda: found)
     monkeypatch.syspath_prepend(site)
     for version in ("2", "2.5", "3"):
         publish("transformers", version)

@@ -9,8 +9,9 @@ from packaging.version import InvalidVersion, Version
 from vhil import releases
 from vhil.bisect.history import Span, Stack, Unusable
 from vhil.core.errors import UsageError
+from vhil.core.packages import installed_distributions
 from vhil.core.records import Package
-from vhil.releases.running import distribution_name, installed, module_name, parse_version
+from vhil.releases.running import distribution_name, module_name, parse_version
 
 
 def release_of(version: str) -> str | None:
@@ -69,6 +70,6 @@ class Releases:
         return f"Installed as {self._distribution}=={point}" if renamed else ""
 
     def _installed(self) -> str:
-        if found := installed().get(self._distribution):
+        if found := installed_distributions().get(self._distribution):
             return found.version
         raise UsageError(f"{self.package} is not installed here. Give both --good and --bad.")

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from packaging.utils import canonicalize_name
 from vhil.contract import wheels
 from vhil.contract.source import Release
 from vhil.core.errors import UsageError
+from vhil.core.packages import UNKNOWN_VERSION, version_in_source, version_of
 
 _FORMS = "Give an installed package's name, a folder, a wheel file or name==version."
 _NOT_THE_PRODUCT = {"benchmarks", "docs", "examples", "recipe", "scripts", "test", "tests", "tools"}
@@ -82,16 +82,7 @@ def _package_in(folder: Path, usual: str | None) -> Path:
 
 
 def _release(folder: Path) -> Release:
-    return Release(folder, _version(folder))
-
-
-def _version(folder: Path) -> str | None:
-    """The version of this copy, which need not be the one that is installed."""
-    for file in (folder / name for name in ("_version.py", "version.py", "__init__.py")):
-        text = file.read_text(errors="replace") if file.is_file() else ""
-        if stated := re.search(r"^__version__\b.*= *[\"'](\d[^\"']*)[\"']", text, re.MULTILINE):
-            return stated[1]
-    for distribution in metadata.distributions(name=folder.name, path=[str(folder.parent)]):
-        return distribution.version
-    plain = folder / "version" / "version"
-    return plain.read_text(errors="replace").strip() if plain.is_file() else None
+    origin = folder / "__init__.py"
+    # The source goes first, since `__version__` is what a consumer's version checks compare.
+    version = version_in_source(origin) or version_of(folder.name, origin)
+    return Release(folder, None if version == UNKNOWN_VERSION else version)

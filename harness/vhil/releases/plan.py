@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from vhil.core.packages import installed_distributions
 from vhil.releases import running, uv
 from vhil.releases.running import CPU_REBUILD, Member
 
@@ -29,7 +30,7 @@ class Plan:
 
 
 def make_plan(releases: Mapping[str, str]) -> Plan:
-    here = running.installed()
+    here = installed_distributions()
     versions = {running.distribution_name(k): running.parse_version(v) for k, v in releases.items()}
     wanted = {name: f"=={version.public}" for name, version in versions.items()}
     if "vllm" in wanted and "vllm" in here and here["vllm"].version.endswith("+cpu"):

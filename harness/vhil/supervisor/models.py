@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from vhil.child.families import FAMILIES
 from vhil.core.deferred import call, call_of, deferred_imports
 from vhil.core.errors import UsageError
 from vhil.core.locations import PACKAGE, cache_dir, cache_error
+from vhil.core.packages import installed_version
 from vhil.core.reading import open_input, read_within
 from vhil.core.spelling import suggest
 from vhil.profiles.schema import Models as Roles
@@ -145,4 +145,4 @@ def _identity(argument: Any) -> object:
 @cache
 def _makers_fingerprint() -> str:
     source = b"".join((PACKAGE / "child" / name).read_bytes() for name in _MAKERS)
-    return f"{hashlib.sha256(source).hexdigest()} {version('transformers')}"
+    return f"{hashlib.sha256(source).hexdigest()} {installed_version('transformers')}"
