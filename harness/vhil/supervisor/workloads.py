@@ -54,11 +54,12 @@ class OnDevice:
     @overload
     def __call__(self, workload: str, /, *args: Any, **kwargs: Any) -> Any: ...
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    # mypy cannot see that `*args: Any` takes an unpacked tuple.
+    def __call__(self, workload: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
         __tracebackhide__ = True
         supervisor, stock = self._supervisor, kwargs.pop("stock", False)
         timeout = kwargs.pop("timeout", None) or supervisor.limits.call_seconds
-        call = workload_call(args[0], self._test_folder, args[1:], kwargs)
+        call = workload_call(workload, self._test_folder, args, kwargs)
         if not stock:
             return supervisor.run(call, timeout)
         child = supervisor.start_confirmed("workload", stock=True)
