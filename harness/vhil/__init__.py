@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from vhil.core.deferred import deferred_imports
     from vhil.core.device_plugin import Check, Device, DeviceEvent, DevicePlugin, HealthWatch
     from vhil.core.device_worker import DeviceWorker, Routing, Unsupported
-    from vhil.core.engine_spec import CAPTURE_SIZES, MAX_LENGTH
+    from vhil.core.engine_spec import CAPTURE_SIZES
     from vhil.core.errors import MachineFault, Mismatch, UsageError
-    from vhil.core.generation import Generation, prompts
+    from vhil.core.generation import Completion, Generation, Logits, prompts
     from vhil.plugin import activate
     from vhil.supervisor.engine import Engine
     from vhil.supervisor.fit import require_model_fits
@@ -35,8 +35,8 @@ else:
 
 __all__ = [
     "CAPTURE_SIZES",
-    "MAX_LENGTH",
     "Check",
+    "Completion",
     "ContractKind",
     "Device",
     "DeviceEvent",
@@ -45,6 +45,7 @@ __all__ = [
     "Engine",
     "Generation",
     "HealthWatch",
+    "Logits",
     "MachineFault",
     "Mismatch",
     "OnDevice",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from vhil import MAX_LENGTH, assert_matches, assert_ran_as, deferred_imports, prompts
+from vhil import assert_matches, assert_ran_as, deferred_imports, prompts
 
 with deferred_imports():
     from . import workloads
@@ -11,6 +11,7 @@ pytestmark = pytest.mark.shares_engine("setup")
 needs, nightly = pytest.mark.needs, pytest.mark.nightly
 TWO, MOST = pytest.mark.devices(2), pytest.mark.devices(4, up_to=8)
 TOKENS = 24
+MAX_LENGTH = 640
 EXPERT_GRAPHS = {"mode": "full", "enable_expert_parallel": True}
 DEFAULT_GRAPHS = {**EXPERT_GRAPHS, "mode": "full_and_piecewise"}
 # Each is a model's role, the engine's options and the marks.
@@ -86,7 +87,7 @@ def ranks(start_engine, models, reference, record, device_count, setup):
     model = models.get(role)
     # Experts and their widths divide evenly only among a power of two.
     replicas = 1 << (device_count.bit_length() - 1)
-    engine = start_engine(model, data_parallel=replicas, **options)
+    engine = start_engine(model, data_parallel=replicas, max_model_len=MAX_LENGTH, **options)
     if options.get("enable_expert_parallel"):
         shares = [rank.share_of_experts for rank in engine.startup]
         record.evidence(share_of_experts=shares)

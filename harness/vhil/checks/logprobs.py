@@ -99,11 +99,13 @@ def _check_complete(generations: Sequence[Generation], label: str) -> None:
 
 def _limits(expectations: Sequence[Expectation], dtype: str) -> list[NDArray[np.float64]]:
     rounding = np.concatenate([expectation.rounding.ravel() for expectation in expectations])
-    limit = NOISE_MULTIPLE[dtype] * float(np.sqrt(np.mean(rounding**2)))
-    return [
-        np.where(each.tie_shift <= limit, limit + TIE_SHIFT_MULTIPLE * each.tie_shift, np.nan)
-        for each in expectations
-    ]
+    noise = float(np.sqrt(np.mean(rounding**2)))
+    return [limits_for(noise, each.tie_shift, dtype) for each in expectations]
+
+
+def limits_for(noise: float, tie_shift: NDArray[np.float64], dtype: str) -> NDArray[np.float64]:
+    limit = NOISE_MULTIPLE[dtype] * noise
+    return np.where(tie_shift <= limit, limit + TIE_SHIFT_MULTIPLE * tie_shift, np.nan)
 
 
 def _check_enough_judged(limits: Sequence[NDArray[np.float64]], record: Record, label: str) -> None:

@@ -1,7 +1,9 @@
 """What a test shows for itself, whether it passes or fails."""
 
 import math
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from vhil.core.errors import UsageError
@@ -14,7 +16,9 @@ _WIDEST_INTEGER_BITS = 1024
 
 
 class Record:
-    def __init__(self) -> None:
+    def __init__(self, folder: Path | None = None) -> None:
+        self.attachments: list[Path] = []
+        self._folder = folder
         self.facts: dict[str, Any] = {}
         self.measurements: dict[str, Measurement] = {}
         self.models: list[str] = []
@@ -29,6 +33,16 @@ class Record:
             copier = _Copier(name, room)
             self.facts[name] = copier.copy(value, depth=1)
             self._room, self._sizes[name] = copier.room, room - copier.room
+
+    def attach(self, name: str, text: str) -> Path:
+        """Keeps a file beside the test's logs, and links it from the reports."""
+        __tracebackhide__ = True
+        if not (self._folder and re.fullmatch(r"\w[\w.-]{0,99}", name)):
+            raise UsageError(f"cannot attach {name!r}. Give a file's name, with no folder.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        (path := self._folder / name).write_text(text, "utf-8", "backslashreplace")
+        self.attachments.append(path)
+        return path
 
     def measure(
         self,

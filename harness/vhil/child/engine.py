@@ -13,11 +13,14 @@ from typing import Any, TypeVar
 
 from vhil.child.context import confirm_devices, current
 from vhil.child.loopback import confine_stores
+from vhil.child.sampling import SampledRequest
 from vhil.child.shortcuts import take_shortcuts
 from vhil.core.attach import hook, missing
-from vhil.core.engine_spec import EngineSpec
-from vhil.core.generation import Generation
+from vhil.core.engine_spec import EngineSpec, PauseMode
+from vhil.core.errors import UsageError
+from vhil.core.generation import Completion, Generation
 from vhil.core.messages import Call, Returned
+from vhil.process.serve import perform
 
 R = TypeVar("R")
 
@@ -33,7 +36,10 @@ class LiveEngine:
         if spec.verl:
             # verl names its sockets by job, and this folder's name is the child's alone.
             os.environ["VERL_RAY_JOB_ID"] = Path.cwd().name
+        if spec.prepare:
+            perform(spec.prepare)
         self._spec = spec
+        self._requests: dict[str, SampledRequest] = {}
         self._request_ids = itertools.count()
         # Built before the loop's thread exists, since vLLM may fork here.
         self._llm = _start(spec)
@@ -69,6 +75,31 @@ class LiveEngine:
         if error := next((result for result in results if isinstance(result, Exception)), None):
             raise error
         return results
+
+    def on_engine(self, call: Call[Awaitable[Any]]) -> Any:
+        return self._run(perform, call, self._llm)
+
+    def send(self, prompt: list[int], sampling: dict[str, Any], rank: int | None) -> str:
+        name = str(next(self._request_ids))
+        self._requests[name] = self._run(
+            SampledRequest.send, self._llm, name, prompt, sampling, rank
+        )
+        return name
+
+    def result(self, request: str, tokens: int | None) -> list[Completion]:
+        if request not in self._requests:
+            raise UsageError(f"this engine has no request {request!r}. Pass what `send` returned.")
+        completions: list[Completion] = self._run(self._requests[request].result, tokens)
+        return completions
+
+    def abort(self, request: str) -> None:
+        self._run(self._llm.abort, request)
+
+    def pause(self, mode: PauseMode, clear_cache: bool) -> None:
+        self._run(self._llm.pause_generation, mode=mode, clear_cache=clear_cache)
+
+    def resume(self) -> None:
+        self._run(self._llm.resume_generation)
 
     def reset_prefix_cache(self) -> None:
         self._run(self._llm.reset_prefix_cache)

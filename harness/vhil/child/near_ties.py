@@ -42,6 +42,10 @@ class NearTies:
     def found(self) -> bool:
         return self._ties > 0
 
+    @property
+    def has_routing(self) -> bool:
+        return bool(self._choices)
+
     def recording(self) -> Any:
         def choose(scores: Any, k: int) -> Any:
             best, ids = scores.topk(k + 1)

@@ -29,6 +29,8 @@ _CLI = "vllm.entrypoints.cli.main"
 class LiveServer:
     def __init__(self, spec: EngineSpec) -> None:
         confine_stores()
+        if spec.prepare:
+            perform(spec.prepare)
         note_runner()
         note_settled(spec.asked)
         port, began = _free_port(), time.monotonic()

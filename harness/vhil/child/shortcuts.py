@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vhil.core.attach import import_if_present
+from vhil.process.hooks import after_import
 
 
 def take_shortcuts(eager: bool) -> None:
@@ -21,10 +22,17 @@ def take_shortcuts(eager: bool) -> None:
         torch._dynamo.config.disable = True
     else:
         _remember_instruction_sets()
+    after_import("vllm.v1.spec_decode.ngram_proposer")(_interpret_numba_functions)
     # vLLM reads a model class's traits in a new interpreter, which imports everything again.
     registry: Any = sys.modules.get("vllm.model_executor.models.registry")
     if hasattr(registry, "_run_in_subprocess"):
         registry._run_in_subprocess = lambda function: function()
+
+
+def _interpret_numba_functions(module: Any) -> None:
+    """numba would compile them anew in each engine, which takes seconds."""
+    for name, function in list(vars(module).items()):
+        setattr(module, name, getattr(function, "py_func", function))
 
 
 def _remember_instruction_sets() -> None:

@@ -24,6 +24,8 @@ CAPABILITIES = {
     "mla": "multi-head latent attention",
     "sparse_attention": "DeepSeek-V3.2's sparse attention",
     "v2_runner": "vLLM's V2 model runner, which needs Triton on a GPU",
+    "async_scheduling": "vLLM's async scheduling",
+    "batch_invariant": "vLLM's batch-invariant kernels",
     "vllm": "vLLM",
     "verl": "verl",
     "hub": "a model hub",
@@ -109,6 +111,8 @@ class DevicePlugin(ABC):
     blocking_environment: Mapping[str, str] = {}
     """Makes launches synchronous, so that an error names its own operator."""
     blocking_needs_eager: bool = False
+    block_size: int = 32
+    """A small size for the KV cache's blocks, in tokens, that the attention kernels accept."""
     ray_resource: str | None = None
     """What Ray calls one of these devices. `vhil run --ray` needs it. Where Ray gives a task ids
     of this resource, each is a device's `index` or the start of its `uid`."""

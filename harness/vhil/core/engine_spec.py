@@ -3,12 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from vhil.core.messages import Call
+
 Mode = Literal["eager", "compile", "piecewise", "full", "full_and_piecewise"]
 Runner = Literal["v1", "v2"]
+PauseMode = Literal["abort", "wait", "keep"]
 Transport = Literal["device_ipc", "shared_memory"]
 
 CAPTURE_SIZES = (1, 2, 4, 8)
-MAX_LENGTH = 640
+SHORTEST_CONTEXT = 640
+"""What the built-in tests need, and the most tokens in one step."""
 _GRAPH_MODES = {
     "compile": "NONE",
     "piecewise": "PIECEWISE",
@@ -22,6 +26,8 @@ class EngineSpec:
     model: str
     dtype: str
     kv_cache_mb: int
+    context: int = SHORTEST_CONTEXT
+    """`max_model_len`, unless an argument sets that."""
     tensor_parallel: int = 1
     data_parallel: int = 1
     mode: Mode = "eager"
@@ -30,6 +36,9 @@ class EngineSpec:
     verl: bool = False
     """Its workers have verl's extension, and can take weights from a trainer."""
     stock: bool = False
+    prepare: Call[object] | None = None
+    """Made in the engine's process before vLLM starts."""
+    variables: dict[str, str] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
     from_profile: frozenset[str] = frozenset()
     """The arguments that the profile chose rather than the test, `model` among them."""
@@ -42,8 +51,8 @@ class EngineSpec:
     def environment(self) -> dict[str, str]:
         """For what vLLM has no argument for."""
         if self.model_runner is None:
-            return {}
-        return {"VLLM_USE_V2_MODEL_RUNNER": str(int(self.model_runner == "v2"))}
+            return self.variables
+        return {**self.variables, "VLLM_USE_V2_MODEL_RUNNER": str(int(self.model_runner == "v2"))}
 
     @property
     def asked(self) -> dict[str, Any]:
@@ -65,8 +74,8 @@ class EngineSpec:
             "dtype": self.dtype,
             "tensor_parallel_size": self.tensor_parallel,
             "data_parallel_size": self.data_parallel,
-            "max_model_len": MAX_LENGTH,
-            "max_num_batched_tokens": MAX_LENGTH,
+            "max_model_len": self.context,
+            "max_num_batched_tokens": SHORTEST_CONTEXT,
             "max_num_seqs": 2 * max(CAPTURE_SIZES),
             "kv_cache_memory_bytes": self.kv_cache_mb << 20,
             # The cache has its own size; this is only how much of a card must be free at start.
@@ -84,6 +93,11 @@ class EngineSpec:
                 merged = (ours | value).items()
                 value = {key: each for key, each in merged if each is not None or key not in ours}
             arguments[name] = value
+        # Without chunks, vLLM needs room for a whole prompt in one step.
+        if arguments.get("enable_chunked_prefill") is False:
+            arguments["max_num_batched_tokens"] = self.overrides.get(
+                "max_num_batched_tokens", max(arguments["max_model_len"], SHORTEST_CONTEXT)
+            )
         return arguments
 
 

@@ -58,6 +58,33 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class Completion:
+    """One answer to a request with any settings."""
+
+    prompt: list[int]
+    tokens: list[int]
+    text: str
+    logprobs: list[dict[int, float]]
+    """By position and token. Empty unless they were asked for, as is `prompt_logprobs`."""
+    prompt_logprobs: list[dict[int, float]]
+    finish_reason: str | None
+    stop_reason: int | str | None
+    cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Logits:
+    """The reference's, for one sequence."""
+
+    values: NDArray[np.float32]
+    """[position, token], for the token that follows each position."""
+    limits: NDArray[np.float64]
+    """By position, how far an engine's may differ. NaN where a router near-tie decides."""
+    noise: float
+    """The root-mean-square rounding error that the limits are drawn from."""
+
+
+@dataclass(frozen=True)
 class Expectation:
     logprobs: NDArray[np.float64]
     """The reference's, for the generation's `top_ids`."""

@@ -90,6 +90,8 @@ class Result(Attempt):
     """The link of a listed issue that applies. With `passed`, the listing is out of date."""
     known_from_source: bool = False
     """That listing was read from upstream's source, and had not been seen on a device."""
+    exploratory: bool = False
+    """It tries new inputs in each run, so its failure is newly found, and may be long-standing."""
     rerun: str = ""
     """A shell command, already quoted, that runs this test again."""
     earlier_attempts: list[Attempt] = []

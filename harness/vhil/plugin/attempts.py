@@ -185,6 +185,7 @@ class Attempts:
             evidence=trial.record.facts,
             measurements=trial.record.measurements,
             models=trial.record.models,
+            exploratory=item.get_closest_marker("exploratory") is not None,
             curve=trial.record.curve,
             rerun=rerun_command(run, item.stash.get(ARGUMENT, item.nodeid)),
         )
@@ -208,7 +209,7 @@ def _logs(seen: Observed, trial: Trial) -> list[Path]:
     telling = [seen.culprit.log] if isinstance(seen.culprit, ChildFailure) else []
     logs = list(dict.fromkeys([*telling, *trial.logs]))
     logs += [log.with_suffix(".stacks.txt") for log in logs]
-    return [log for log in logs if log.exists()]
+    return [log for log in [*logs, *dict.fromkeys(trial.record.attachments)] if log.exists()]
 
 
 def _align_reports(reports: list[pytest.TestReport], result: Result) -> None:

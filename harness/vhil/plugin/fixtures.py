@@ -48,7 +48,7 @@ def record(request: pytest.FixtureRequest) -> Record:
 @pytest.fixture
 def models(request: pytest.FixtureRequest, seed: int) -> Models:
     """Models by role: `models.dense()`, `models.moe(seed=1)`, `models.get("tied")`."""
-    return Models(_supervisor(request), seed)
+    return Models(_supervisor(request), seed, request.path.parent)
 
 
 @pytest.fixture
@@ -65,7 +65,11 @@ def start_engine(request: pytest.FixtureRequest) -> Callable[..., Engine]:
     def start(model: Model, **options: Any) -> Engine:
         __tracebackhide__ = True
         options = {"verl": "trainer" in request.fixturenames, **options}
-        return Engine(supervisor, specify(supervisor, model, options), request.path.parent)
+        return Engine(
+            supervisor,
+            specify(supervisor, model, options, request.path.parent),
+            request.path.parent,
+        )
 
     return start
 
@@ -78,7 +82,9 @@ def start_server(request: pytest.FixtureRequest) -> Callable[..., Server]:
     def start(model: Model, **options: Any) -> Server:
         __tracebackhide__ = True
         return Server(
-            supervisor, specify(supervisor, model, {"stock": True, **options}), request.path.parent
+            supervisor,
+            specify(supervisor, model, {"stock": True, **options}, request.path.parent),
+            request.path.parent,
         )
 
     return start
@@ -100,3 +106,11 @@ def on_device(request: pytest.FixtureRequest) -> OnDevice:
 def on_devices(request: pytest.FixtureRequest) -> OnDevices:
     """`on_devices((workload, *args), ...)` makes the calls at once, each in a new child."""
     return OnDevices(_supervisor(request), request.path.parent)
+
+
+@pytest.fixture
+def has_known_issue(request: pytest.FixtureRequest) -> Callable[[str], bool]:
+    """Whether the profile lists a known issue for this test id, in the installed releases."""
+    run = request.config.stash[RUN]
+    issues = [issue for issue in run.target.profile.known if issue.affects(run.info.packages)]
+    return lambda nodeid: any(issue.lists(nodeid) for issue in issues)

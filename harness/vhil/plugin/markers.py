@@ -15,6 +15,7 @@ _MARKERS = (
     "devices(n, up_to=n): lease n devices, or as many as the machine has up to `up_to`",
     "needs(*capabilities): skip where the target lacks one",
     "shares_engine(*parameters): run the file's tests with equal values of these one after another",
+    "exploratory: tries new inputs in each run, so a failure is newly found, not newly failing",
     "premerge: run in both tiers, as an unmarked test does",
     "nightly: run in the nightly tier only",
 )

@@ -36,6 +36,10 @@ class Target:
     def dtype(self) -> str:
         return self.profile.dtype
 
+    @property
+    def block_size(self) -> int:
+        return int(self.profile.engine.get("block_size", self.plugin.block_size))
+
     @cached_property
     def capabilities(self) -> frozenset[str]:
         offered = self.plugin.capabilities() | _DECLARED_BY_PROFILE

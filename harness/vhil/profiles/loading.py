@@ -58,7 +58,9 @@ def _merged_table(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         table = _merge(_merged_table(find_profile(base, path), (*seen, path)), table)
     # Checked at each step, so that an error names the file that has it.
     try:
-        environment = Profile.model_validate(table).environment
+        # A profile that is only extended may leave these to the others.
+        left_out = {"device": "any", "dtype": "float32"} if seen else {}
+        environment = Profile.model_validate(left_out | table).environment
     except ValidationError as error:
         lines = [f"{path}: {clip(_explain(each), 500)}" for each in error.errors()[:_MOST_PROBLEMS]]
         if more := error.error_count() - len(lines):

@@ -79,6 +79,8 @@ class Limits(Section):
     start_seconds: Seconds = 600
     call_seconds: Seconds = 300
     lease_seconds: Seconds = 1800
+    explore_seconds: Seconds = 600
+    shrink_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 30
     log_mb: Count = 256
     kv_cache_mb: Count = 256
     capture_mb: Count = 2048

@@ -50,6 +50,7 @@ class Trend:
 class Comparison:
     target: str
     newly_failing: list[str] = field(default_factory=list)
+    newly_found: list[str] = field(default_factory=list)
     fixed: list[str] = field(default_factory=list)
     gone: list[str] = field(default_factory=list)
     stack: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -59,7 +60,12 @@ class Comparison:
 
     @property
     def tests(self) -> dict[str, list[str]]:
-        lists = {"newly failing": self.newly_failing, "fixed": self.fixed, "gone": self.gone}
+        lists = {
+            "newly failing": self.newly_failing,
+            "newly found": self.newly_found,
+            "fixed": self.fixed,
+            "gone": self.gone,
+        }
         return {what: nodeids for what, nodeids in lists.items() if nodeids}
 
 
@@ -109,7 +115,9 @@ def _compare(target: Target, past: list[TargetRun]) -> Comparison:
 
     for result in filter(_judged, target.results):
         before = history[result.nodeid][-1][1].outcome if result.nodeid in history else None
-        if result.outcome in _BAD and before not in _BAD:
+        if result.exploratory:
+            comparison.newly_found += [result.nodeid] * (result.outcome in _BAD)
+        elif result.outcome in _BAD and before not in _BAD:
             comparison.newly_failing.append(result.nodeid)
         elif result.outcome is Outcome.PASSED and before in (*_BAD, Outcome.KNOWN):
             comparison.fixed.append(result.nodeid)

@@ -95,7 +95,8 @@ class Supervisor:
     def begin(self, name: str, device_count: int = 1, blocking: bool = False) -> Trial:
         with self._lock:
             self._testing = True
-        self.trial = Trial(name, device_count, log_folder(self._log_root, name), blocking)
+        folder = log_folder(self._log_root, name)
+        self.trial = Trial(name, device_count, folder, blocking, record=Record(folder))
         return self.trial
 
     def end(self, failed: bool = False, last: bool = False) -> None:

@@ -1,7 +1,7 @@
 """The supervisor's handle on a live engine."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
@@ -9,13 +9,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 from vhil.child import preload
 from vhil.core.attach import missing
 from vhil.core.deferred import call, call_of, deferred_imports
-from vhil.core.engine_spec import Activity, EngineSpec, Startup
+from vhil.core.engine_spec import Activity, EngineSpec, PauseMode, Startup
 from vhil.core.errors import UsageError
-from vhil.core.generation import Generation, Prompt
+from vhil.core.generation import Completion, Generation, Prompt
 from vhil.core.secrets import remember
 from vhil.process.child import Child
 from vhil.supervisor.children import Supervisor
-from vhil.supervisor.fit import blaming_the_profile, require_fit, require_kept
+from vhil.supervisor.fit import blaming_the_profile, default_context, require_fit, require_kept
 from vhil.supervisor.models import Model
 from vhil.supervisor.workloads import workload_call
 
@@ -27,16 +27,24 @@ with deferred_imports():
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_OWN_OPTIONS = (
+    *("tensor_parallel", "data_parallel", "mode", "model_runner", "dtype", "kv_cache_mb"),
+    *("verl", "stock", "prepare", "variables"),
+)
 _QUIET_SECONDS = 0.25
 
 
-def specify(supervisor: Supervisor, model: Model, options: dict[str, Any]) -> EngineSpec:
-    """Options that `EngineSpec` lacks are vLLM's own engine arguments."""
+def specify(
+    supervisor: Supervisor, model: Model, options: dict[str, Any], test_folder: Path = Path()
+) -> EngineSpec:
+    """Any other options than vhil's own are vLLM's own engine arguments."""
     remember(options)
     for name in ("tensor_parallel", "data_parallel"):
         if f"{name}_size" in options:
             options[name] = options.pop(f"{name}_size")
-    own = {name: options.pop(name) for name in list(options) if name in EngineSpec.__annotations__}
+    own = {name: options.pop(name) for name in _OWN_OPTIONS if name in options}
+    if own.get("prepare"):
+        own["prepare"] = workload_call(own["prepare"], test_folder, (), {})
     profile = supervisor.target.profile
     from_profile = profile.engine.keys() - options.keys()
     if getattr(profile.models, model.role, None):
@@ -52,7 +60,7 @@ def specify(supervisor: Supervisor, model: Model, options: dict[str, Any]) -> En
     require_fit(supervisor, spec)
     if supervisor.trial.blocking and supervisor.target.plugin.blocking_needs_eager:
         spec = replace(spec, mode="eager")
-    return replace(spec, stock=spec.stock or supervisor.cold)
+    return replace(spec, stock=spec.stock or supervisor.cold, context=default_context(spec))
 
 
 def record_runner(supervisor: Supervisor, spec: EngineSpec, runner: str | None) -> None:
@@ -157,6 +165,47 @@ class Engine:
         self.retire()
         self._call(LiveEngine.submit, (list(prompt), tokens, rank))
         return lambda: self._call(LiveEngine.collect)
+
+    def sample(self, prompts: Sequence[Prompt], **sampling: Any) -> list[list[Completion]]:
+        """For each prompt, its `n` answers. `sampling` has the fields of `SamplingParams`."""
+        __tracebackhide__ = True
+        requests = [self._call(LiveEngine.send, list(each), sampling, None) for each in prompts]
+        return [self.result(request) for request in requests]
+
+    def send(self, prompt: Prompt, rank: int | None = None, **sampling: Any) -> str:
+        """As `sample`, without waiting. Returns the request's id."""
+        __tracebackhide__ = True
+        self.retire()
+        return self._call(LiveEngine.send, list(prompt), sampling, rank)
+
+    def result(self, request: str, tokens: int | None = None) -> list[Completion]:
+        """Waits for the request to end, or only until one of its answers has that many `tokens`."""
+        __tracebackhide__ = True
+        return self._call(LiveEngine.result, request, tokens)
+
+    def abort(self, request: str) -> None:
+        self._call(LiveEngine.abort, request)
+
+    def pause(self, mode: PauseMode = "keep", clear_cache: bool = True) -> None:
+        self.retire()
+        self._call(LiveEngine.pause, mode, clear_cache)
+
+    def resume(self) -> None:
+        self._call(LiveEngine.resume)
+
+    def on_engine(
+        self,
+        workload: Callable[Concatenate[Any, P], Awaitable[R]] | str,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> R:
+        """Awaits `workload(llm, *args)` beside vLLM's `AsyncLLM`."""
+        __tracebackhide__ = True
+        self.retire()
+        asked = workload_call(workload, self._test_folder, args, kwargs)
+        result: R = self._call(LiveEngine.on_engine, asked)
+        return result
 
     def sleep(self, level: int) -> None:
         self.retire()

@@ -18,7 +18,7 @@ from _pytest.outcomes import Skipped
 from vhil.child import preload
 from vhil.core.deferred import call, deferred_imports
 from vhil.core.device_plugin import CAPABILITIES
-from vhil.core.engine_spec import MAX_LENGTH, EngineSpec, Mode, Settled
+from vhil.core.engine_spec import SHORTEST_CONTEXT, EngineSpec, Mode, Settled
 from vhil.core.errors import UsageError
 from vhil.core.spelling import suggest
 from vhil.process.child import Child
@@ -33,6 +33,7 @@ with deferred_imports():
 
 _MOST_CACHE_BYTES = 1 << 40
 _CAPABILITY_FOR = {"enable_sleep_mode": "sleep", "enable_expert_parallel": "expert_parallel"}
+_LONGEST_DEFAULT_CONTEXT = 4096
 _LOG_TAIL_BYTES = 1 << 18
 _UNSUPPORTED = re.compile(r"not supported|unsupported|unknown|invalid", re.IGNORECASE)
 
@@ -58,7 +59,7 @@ def require_fit(supervisor: Supervisor, spec: EngineSpec) -> None:
         raise UsageError(f"the profile's engine.{clash} overrules what this test asks. Remove it.")
     if (_number(spec.arguments({}), "kv_cache_memory_bytes") or 0) > _MOST_CACHE_BYTES:
         raise UsageError("the KV cache is larger than the limit of 1 TB. Lower limits.kv_cache_mb.")
-    length = MAX_LENGTH
+    length = SHORTEST_CONTEXT
     if "max_model_len" not in spec.from_profile:
         length = _number(spec.overrides, "max_model_len") or length
     _require_context(supervisor.target.profile, Path(spec.model), spec.overrides, length)
@@ -121,7 +122,7 @@ def _require_context(profile: Profile, model: Path, engine: Mapping[str, Any], l
     config = _config(model, engine)
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     stretched = isinstance(rope, dict) and "factor" in rope
-    most = _number(config, "model_max_length", "max_position_embeddings", "n_positions")
+    most = _model_context(config)
     waived = "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in {*os.environ, *profile.environment}
     if most and most < asked and not (stretched or waived):
         raise UsageError(
@@ -241,19 +242,39 @@ def _is_refused(name: str, value: Any, log: str) -> bool:
 def _require_room(spec: EngineSpec, config: Mapping[str, Any]) -> None:
     """By vhil's own sum, so that a vLLM which wants too much is still at fault."""
     arguments = spec.arguments({})
-    heads = _number(config, "num_attention_heads") or 1
-    width = _number(config, "head_dim") or (_number(config, "hidden_size") or 0) // heads
-    on_a_rank = max(1, (_number(config, "num_key_value_heads") or heads) // spec.tensor_parallel)
-    values = _number(config, "kv_lora_rank") or 2 * on_a_rank * width
-    values *= (_number(config, "num_hidden_layers") or 0) * (
-        _number(arguments, "max_model_len") or MAX_LENGTH
-    )
-    needed = values * (4 if spec.dtype == "float32" else 2)
+    length = _number(arguments, "max_model_len") or spec.context
+    needed = length * _cache_bytes_a_token(spec, config)
     if needed > (_number(arguments, "kv_cache_memory_bytes") or needed):
         raise UsageError(
             f"one request takes at least {needed / 2**20:.1f} MB of this model's KV cache. "
             "Raise limits.kv_cache_mb."
         )
+
+
+def default_context(spec: EngineSpec) -> int:
+    """As long as the model and the KV cache allow, for an engine that is given no length."""
+    config, arguments = _config(Path(spec.model), spec.overrides), spec.arguments({})
+    sized_by_hand = (
+        "num_gpu_blocks_override" in arguments or "max_num_batched_tokens" in spec.overrides
+    )
+    if sized_by_hand or not (per_token := _cache_bytes_a_token(spec, config)):
+        return SHORTEST_CONTEXT
+    # A quarter, since vhil's sum leaves out padding, rotary keys and recurrent state.
+    room = (_number(arguments, "kv_cache_memory_bytes") or 0) // (4 * per_token)
+    return max(SHORTEST_CONTEXT, min(room, _model_context(config) or 0, _LONGEST_DEFAULT_CONTEXT))
+
+
+def _model_context(config: Mapping[str, Any]) -> int | None:
+    return _number(config, "model_max_length", "max_position_embeddings", "n_positions")
+
+
+def _cache_bytes_a_token(spec: EngineSpec, config: Mapping[str, Any]) -> int:
+    heads = _number(config, "num_attention_heads") or 1
+    width = _number(config, "head_dim") or (_number(config, "hidden_size") or 0) // heads
+    on_a_rank = max(1, (_number(config, "num_key_value_heads") or heads) // spec.tensor_parallel)
+    values = _number(config, "kv_lora_rank") or 2 * on_a_rank * width
+    values *= _number(config, "num_hidden_layers") or 0
+    return values * (4 if spec.dtype == "float32" else 2)
 
 
 def _config(model: Path, engine: Mapping[str, Any]) -> dict[str, Any]:

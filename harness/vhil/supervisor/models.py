@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from filelock import FileLock
 from typing_extensions import TypeVarTuple, Unpack
@@ -22,10 +22,12 @@ from vhil.core.spelling import suggest
 from vhil.profiles.schema import Models as Roles
 from vhil.profiles.schema import ModelSource
 from vhil.supervisor.children import Supervisor
+from vhil.supervisor.workloads import workload_call
 
 with deferred_imports():
     from vhil.child import tiny_models, user_models
 
+P = ParamSpec("P")
 Arguments = TypeVarTuple("Arguments")
 
 _MAKERS = ("families.py", "tiny_models.py", "tiny_tokenizer.py", "user_models.py")
@@ -58,9 +60,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 class Models:
     """Two seeds of one role have the same architecture, and no tensor in common."""
 
-    def __init__(self, supervisor: Supervisor, run_seed: int) -> None:
+    def __init__(self, supervisor: Supervisor, run_seed: int, test_folder: Path = Path()) -> None:
         self._supervisor = supervisor
         self._run_seed = run_seed
+        self._test_folder = test_folder
 
     def dense(self, seed: int = 0) -> Model:
         return self.get("dense", seed)
@@ -93,6 +96,26 @@ class Models:
             named.append(name)
         return Model(role, path)
 
+    def make(
+        self,
+        workload: Callable[Concatenate[Path, P], object] | str,
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Model:
+        """`workload(folder, *args)` fills a folder, which is kept until its file changes."""
+        maker = workload_call(workload, self._test_folder, (), {})
+        source = maker.source.read_bytes() if isinstance(maker.source, Path) else maker.source
+        recipe = repr((source, maker.name, args, kwargs, _makers_fingerprint()))
+        folder = _cached(maker.name, recipe)
+
+        def fill(draft: Path) -> None:
+            work = workload_call(workload, self._test_folder, (draft, *args), kwargs)
+            self._supervisor.run_on_host(work)
+
+        _fill_once(folder, fill)
+        return Model("", folder)
+
     def _fetch(self, source: ModelSource) -> Path:
         if source.path is None:
             download = call(user_models.download, str(source.hub), not source.layers)
@@ -108,13 +131,15 @@ class Models:
     ) -> Path:
         name = call_of(maker, (), {}).name
         recipe = repr((name, [_identity(arg) for arg in args], _makers_fingerprint()))
-        folder = (
-            cache_dir() / "models" / f"{role}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
-        )
+        folder = _cached(role, recipe)
         _fill_once(
             folder, lambda draft: self._supervisor.run_on_host(call_of(maker, (*args, draft), {}))
         )
         return folder
+
+
+def _cached(name: str, recipe: str) -> Path:
+    return cache_dir() / "models" / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
 
 
 def _fill_once(folder: Path, fill: Callable[[Path], object]) -> None:

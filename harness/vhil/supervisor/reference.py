@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from vhil.checks.logprobs import limits_for
 from vhil.core.deferred import call, deferred_imports
-from vhil.core.generation import Expectation, Generation
+from vhil.core.generation import Expectation, Generation, Logits, Prompt
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.models import Model
 
@@ -21,3 +22,10 @@ class ModelReference:
     def expect(self, generations: Sequence[Generation]) -> list[Expectation]:
         work = call(reference.expect, str(self._model.path), self.dtype, list(generations))
         return self._supervisor.run_on_host(work)
+
+    def logits(self, sequences: Sequence[Prompt]) -> list[Logits]:
+        work = call(reference.logits, str(self._model.path), self.dtype, [*map(list, sequences)])
+        noise, results = self._supervisor.run_on_host(work)
+        return [
+            Logits(values, limits_for(noise, shift, self.dtype), noise) for values, shift in results
+        ]

@@ -21,6 +21,7 @@ _PORT_BLOCKS = 64
 
 class AscendPlugin(DevicePlugin):
     worker = "vhil.devices.ascend.worker:AscendWorker"
+    block_size = 128
     ray_resource = "NPU"
     blocking_environment: Mapping[str, str] = {"ASCEND_LAUNCH_BLOCKING": "1"}
     blocking_needs_eager = True
@@ -79,7 +80,7 @@ class AscendPlugin(DevicePlugin):
         if ids.is_310(table.chips[0].name):
             return capabilities
         capabilities |= {"bfloat16", "sleep", "deep_sleep", "expert_parallel"}
-        capabilities |= {"mla", "sparse_attention"}
+        capabilities |= {"mla", "sparse_attention", "async_scheduling"}
         if findings.device_ipc(self.versions()).status == "ok":
             capabilities.add("device_ipc")
         return capabilities

@@ -65,13 +65,22 @@ class CudaPlugin(DevicePlugin):
         """Those that every usable GPU has, since a test may be given any of them."""
         gpus = [gpu for gpu in self._visible() if _device(gpu).usable]
         generations = {(gpu.compute_capability or (0, 0))[0] for gpu in gpus} or {0}
-        capabilities = {"float16", "graphs", "device_ipc", "sleep", "deep_sleep"}
+        capabilities = {
+            "float16",
+            "graphs",
+            "device_ipc",
+            "sleep",
+            "deep_sleep",
+            "async_scheduling",
+        }
         if can_take_descriptors():
             capabilities.add("expandable_segments")
         if min(generations) >= 7:
             capabilities |= {"compile", "v2_runner"}
         if min(generations) >= 8:
             capabilities |= {"bfloat16", "mla"}
+        if min(generations) >= 9:
+            capabilities.add("batch_invariant")
         if generations <= {9, 10} and find_compiler():
             capabilities.add("sparse_attention")
         if not any(gpu.parent_uuid for gpu in gpus):
