@@ -126,6 +126,24 @@ def test_one_command_covers_two_kinds_of_device_from_a_machine_with_none(mixed):
     assert "--ray 127.0.0.1:" in mixed["wrong"].rerun
 
 
+def test_each_suite_runs_under_its_own_settings_in_one_sharded_plan(shared_rig, cluster):
+    rig = shared_rig
+    rig.suite("def test_plain(pytestconfig): assert not pytestconfig.getini('pythonpath')")
+    for name in "ab":
+        source = f"@pytest.mark.ours\ndef test_{name}(on_device): assert on_device('lib:answer')"
+        rig.suite(f"import lib\n{source}", f"project/hil/test_{name}.py")
+    (rig.root / "project" / "src").mkdir()
+    (rig.root / "project" / "src" / "lib.py").write_text("def answer(): return 42")
+    (rig.root / "project" / "pytest.ini").write_text("[pytest]\npythonpath = src\nmarkers = ours")
+    rig.profile('requires.suites = ["./hil"]', "project/standin")
+    arguments = ("mine/test_it.py", "project/hil", "--target", "project/standin.toml")
+
+    shards = [start(rig, cluster, *arguments, f"--shard={n}/2").ended(0) for n in (1, 2)]
+
+    assert [run.outcomes for run in shards] == [{"plain": "passed", "b": "passed"}, {"a": "passed"}]
+    rig.start(*VHIL, "gate", *(run.folder for run in shards), "--require", "standin").ended(0)
+
+
 def test_a_test_leases_the_devices_that_ray_gave_in_ascending_order(mixed):
     first = other_results(mixed)["first"]
 

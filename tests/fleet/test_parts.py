@@ -84,6 +84,21 @@ def test_a_bundle_holds_the_suite_and_no_secret_or_environment(tmp_path, monkeyp
     assert paths == [f"{folder}/mine/test_it.py::test_a[x//y]", str(SUITES / "device")]
 
 
+def test_a_bundle_holds_what_its_configuration_file_calls_for(tmp_path):
+    sent = ["p/pytest.ini", "p/src/lib.py", "p/tests/__init__.py", "p/tests/hil/test_it.py"]
+    for name in [*sent, "conftest.py", "p/other.py"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    paths, file = [f"{tmp_path}/p/tests/hil"], tmp_path / "p" / "pytest.ini"
+    file.write_text("[pytest]\npythonpath = src absent")
+
+    assert sorted(bundle.pack(paths, [], file).files) == [str(tmp_path / name) for name in sent]
+
+    file.write_text(f"[pytest]\npythonpath = {tmp_path}/p/src")
+    with pytest.raises(UsageError, match=r"cannot send the `pythonpath` entry .*relative"):
+        bundle.pack(paths, [], file)
+
+
 def test_a_suite_that_is_too_large_is_refused(tmp_path):
     with (tmp_path / "weights").open("wb") as file:
         file.truncate(33 << 20)

@@ -6,13 +6,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import pytest
+
 from vhil.cli.arguments import add_report_dir, option_in, whole_number, worker_count
 from vhil.core.errors import ExitCode, UsageError
 from vhil.core.locations import SUITES, suite_names
 from vhil.profiles.choose import Target, resolve_target
 from vhil.run.closing import conclude
 from vhil.run.folders import holding_run_folder, retract, run_folder
-from vhil.run.pytest_process import call_pytest, run_target
+from vhil.run.joint_plan import plan_jointly
+from vhil.run.pytest_call import call_pytest, pytest_calls
+from vhil.run.pytest_process import run_target
 from vhil.run.recorder import Recorder
 from vhil.run.settings import Settings
 from vhil.run.signals import Forwarder, stopping_on_sigterm
@@ -20,7 +24,8 @@ from vhil.run.suites import locate_suite, shadowed_folders, touched_suites, whol
 from vhil.selection.changed import affected
 from vhil.selection.shards import parse_shard, read_durations
 
-_LISTING = {"--collect-only", "--co", "--fixtures", "--markers", "--help", "-h"}
+_COLLECTING = {"--collect-only", "--co"}
+_LISTING = {*_COLLECTING, "--fixtures", "--markers", "--help", "-h"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,9 +68,12 @@ def main(args: argparse.Namespace) -> int:
                 if args.ray is not None:
                     from vhil.fleet.command import Fleet
 
-                    fleet = Fleet(args.ray, paths, args.pytest_args)
+                    fleet = Fleet(args.ray)
                 targets = _targets(args.target or (fleet.default_targets() if fleet else None))
-                runs = [(target, _for_target(settings, target, args)) for target in targets]
+                tests = {target.name: _tests_for(target, paths, args) for target in targets}
+                runs = [(t, _for_target(settings, t, tests[t.name], args)) for t in targets]
+                if fleet:
+                    fleet.pack(tests, args.pytest_args)
                 opening.enter_context(
                     holding_run_folder(settings.report_dir, [t.name for t in targets])
                 )
@@ -76,15 +84,15 @@ def main(args: argparse.Namespace) -> int:
             raise
         held.enter_context(stack)
         signals = held.enter_context(Forwarder())
-        if paths and fleet:
+        if fleet and (busy := [each for each in recorders if tests[each.target.name]]):
             most_tasks = None if args.workers in (None, "auto") else max(1, int(args.workers))
-            fleet.run(recorders, signals, most_tasks)
+            fleet.run(busy, signals, most_tasks)
         for recorder in recorders:
-            if not paths:
+            if not tests[recorder.target.name]:
                 recorder.info.nothing_affected = "; ".join(settings.selection_reasons)
                 recorder.close()
             elif not fleet:
-                run_target(recorder, _pytest_arguments(paths, args), signals)
+                run_target(recorder, tests[recorder.target.name], signals, _pytest_options(args))
         code, closing = conclude(recorders, args.allow_flaky)
     print(f"\n{closing}")
     return code
@@ -93,15 +101,18 @@ def main(args: argparse.Namespace) -> int:
 def _list(args: argparse.Namespace) -> int:
     paths, settings = _select(args)
     [target, *_] = _targets(args.target)
-    if not paths:
+    if not (tests := _tests_for(target, paths, args)):
         # Given no path, pytest would collect whatever lies in the current folder.
         print(f"vhil: no test is affected: {'; '.join(settings.selection_reasons)}")
         return ExitCode.OK
+    calls = pytest_calls(_for_target(settings, target, tests, args), tests, _pytest_options(args))
     with Forwarder() as signals:
-        status = call_pytest(
-            _for_target(settings, target, args), _pytest_arguments(paths, args), signals
-        )
-    return ExitCode.USAGE if status else ExitCode.OK
+        if len(calls) > 1 and _COLLECTING & set(args.pytest_args):
+            plan_jointly(calls, signals)
+        statuses = {call_pytest(call, signals) for call in calls if not signals.received}
+    # One of several may well have no test that is selected.
+    listed = statuses - {pytest.ExitCode.NO_TESTS_COLLECTED} == {pytest.ExitCode.OK}
+    return ExitCode.OK if listed and not signals.received else ExitCode.USAGE
 
 
 def _select(args: argparse.Namespace) -> tuple[list[str], Settings]:
@@ -126,21 +137,34 @@ def _select(args: argparse.Namespace) -> tuple[list[str], Settings]:
         # Only whole built-in suites are ever left out: nothing says what another depends on.
         spared = {str(SUITES / name) for name in suite_names() if name not in found.suites}
         paths = [path for path in paths if path not in spared]
-    settings.suites, settings.whole_suites = touched_suites(paths), whole_suites(paths)
     for note in settings.notes:
         print(f"vhil: {note}")
     return paths, settings
 
 
-def _pytest_arguments(paths: list[str], args: argparse.Namespace) -> list[str]:
-    return [*paths, *(["-n", args.workers] if args.workers else []), *args.pytest_args]
+def _tests_for(target: Target, paths: list[str], args: argparse.Namespace) -> list[str]:
+    required = [] if args.suites else target.profile.requires.suites_at(args.tier)
+    folders = [str(target.folders[name]) for name in required if name in target.folders]
+    return list(dict.fromkeys([*paths, *folders]))
 
 
-def _for_target(settings: Settings, target: Target, args: argparse.Namespace) -> Settings:
+def _pytest_options(args: argparse.Namespace) -> list[str]:
+    return [*(["-n", args.workers] if args.workers else []), *args.pytest_args]
+
+
+def _for_target(
+    settings: Settings, target: Target, tests: list[str], args: argparse.Namespace
+) -> Settings:
     if target.note:
         print(f"vhil: {target.note}")
-    durations = read_durations(args.durations_from, target.name)
-    return settings.model_copy(update={"target": target.argument, "durations": durations})
+    return settings.model_copy(
+        update={
+            "target": target.argument,
+            "durations": read_durations(args.durations_from, target.name),
+            "suites": touched_suites(tests, target.folders),
+            "whole_suites": whole_suites(tests, target.folders),
+        }
+    )
 
 
 def _targets(names: list[str] | None) -> list[Target]:

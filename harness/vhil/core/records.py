@@ -166,7 +166,7 @@ class RunInfo(BaseModel):
     required_suites: list[str] = []
     """Those of `needed_suites` that were selected whole, with no argument for pytest."""
     profile_suites: list[str] = []
-    """All that the profile requires at this tier, whatever was selected."""
+    """All that the profile requires at this tier, whatever was selected. A folder's has a slash."""
     needed_suites: list[str] = []
     """What `vhil gate --require` asks for: the profile's, or those that `--changed` calls for."""
     suite_tests: dict[str, list[str]] = {}

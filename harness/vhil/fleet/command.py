@@ -6,8 +6,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 from vhil.core.errors import MachineFault, UsageError, VhilError
@@ -17,8 +18,10 @@ from vhil.devices.registry import load_plugin, plugin_names
 from vhil.fleet.address import check_reachable, parse_address
 from vhil.fleet.collector import ResultCollector
 from vhil.fleet.jobs import Job
+from vhil.fleet.messages import SuiteBundle
 from vhil.fleet.suite_bundle import pack
 from vhil.process.linux import describe_exit
+from vhil.run.config_files import by_config_file
 from vhil.run.mailbox import Mailbox
 from vhil.run.recorder import Recorder
 from vhil.run.signals import Forwarder
@@ -33,13 +36,20 @@ _POLL_SECONDS = 0.2
 
 
 class Fleet:
-    def __init__(self, address: str, paths: Sequence[str], pytest_arguments: Sequence[str]) -> None:
+    def __init__(self, address: str) -> None:
         self._address = parse_address(address)
         if importlib.util.find_spec("ray") is None:
             raise UsageError("--ray needs Ray, in the cluster's version: pip install 'vhil[ray]'.")
         self._driver: subprocess.Popen[bytes] | None = None
         self._signals = Forwarder()
-        self._bundle = pack(paths, pytest_arguments)
+        self._bundles: dict[str, list[SuiteBundle]] = {}
+
+    def pack(self, tests: Mapping[str, Sequence[str]], pytest_arguments: Sequence[str]) -> None:
+        """Takes each target's tests. A task's pytest reads one configuration file."""
+        for target, paths in tests.items():
+            self._bundles[target] = [
+                pack(own, pytest_arguments, file) for file, own in by_config_file(paths).items()
+            ]
 
     def default_targets(self) -> list[str]:
         """Each built-in accelerator that the cluster offers, or else `cpu`."""
@@ -65,7 +75,7 @@ class Fleet:
                 recorder.sync()
 
         try:
-            jobs = [self._open(recorder) for recorder in recorders]
+            jobs = [job for recorder in recorders for job in self._open(recorder)]
             if self._driver is None:
                 self._join()
             self._exchange((jobs, most_tasks), meanwhile=sync)
@@ -83,7 +93,7 @@ class Fleet:
                 recorder.problem(str(failure), failure.exit_code)
             recorder.close()
 
-    def _open(self, recorder: Recorder) -> Job:
+    def _open(self, recorder: Recorder) -> list[Job]:
         target, info = recorder.target, recorder.info
         # This machine's own stack is not what is tested.
         info.host, info.python, info.packages = f"Ray at {self._address}", "", {}
@@ -98,7 +108,13 @@ class Fleet:
         # A node keeps a record of its own, and lists no suite.
         on_node: dict[str, Any] = {"mailbox": None, "info": None, "suites": [], "notes": []}
         settings = settings.model_copy(update={**on_node, "profile": target.profile, "dealt": True})
-        return Job(target.name, resource, target.profile.limits, settings, self._bundle, collector)
+        bundles, jobs = self._bundles[target.name], []
+        for bundle in bundles:
+            file = Path(bundle.config_file) if bundle.config_file else None
+            own = {"config_file": file, "one_of_several": len(bundles) > 1}
+            its = settings.model_copy(update=own)
+            jobs.append(Job(target.name, resource, target.profile.limits, its, bundle, collector))
+        return jobs
 
     def _join(self) -> set[str]:
         check_reachable(self._address)

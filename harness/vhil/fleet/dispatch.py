@@ -24,6 +24,9 @@ def dispatch(cluster: Cluster, jobs: Sequence[Job], most_tasks: int | None) -> N
         handles = [handle for scheduler in schedulers for handle in scheduler.handles]
         for scheduler in schedulers:
             scheduler.tend(handles)
+            collector = scheduler.job.collector
+            if all(job.drained for job in jobs if job.collector is collector):
+                collector.finish()
         _request(schedulers, most_tasks)
         calls = {
             s.call: s for scheduler in schedulers for s in scheduler.handles if s.call is not None

@@ -37,7 +37,7 @@ def count_usable(devices: list[DeviceRecord]) -> int:
 
 @dataclass
 class Job:
-    """One target's part in the run."""
+    """A target's tests under one pytest configuration. Its jobs share one collector."""
 
     target: str
     resource: str
@@ -51,11 +51,14 @@ class Job:
     """The plan, as the first of them sees it."""
     largest_broken: int = 0
     """The most devices that Ray offers on a node which was left out for a fault."""
+    drained: bool = False
+    """No test waits, and no task is left."""
 
     @property
     def finished(self) -> bool:
-        return self.collector.info.finished is not None
+        return self.drained or self.collector.info.finished is not None
 
     def order(self, devices: int = 1, granted: list[str] | None = None) -> Order:
-        settings = self.settings.model_copy(update={"granted": granted})
+        # The driver takes the shard, from all the target's jobs together.
+        settings = self.settings.model_copy(update={"granted": granted, "shard": (1, 1)})
         return Order(self.target, settings.encode().decode(), self.bundle, devices)

@@ -17,6 +17,8 @@ class SuiteBundle:
     files: dict[str, bytes]
     """By absolute path on the driver."""
     working_folder: str
+    config_file: str | None = None
+    """The one of `files` that holds the user's pytest settings."""
 
 
 @dataclass(frozen=True)

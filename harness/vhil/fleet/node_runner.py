@@ -46,6 +46,8 @@ class NodeRunner:
         self._keeps_folder = _remove_when_closed(top)
         working_folder, paths = unpack(order.bundle, top / "files")
         self._folder = top / "run" / order.target
+        config = order.bundle.config_file
+        config_file = Path(f"{top}/files{config}") if config else None
         places = {"report_dir": str(top / "run"), "logs": str(self._folder / "logs")}
         (top / SETTINGS_FILE).write_text(json.dumps(json.loads(order.settings) | places))
         (self._folder / "logs").mkdir(parents=True)
@@ -65,8 +67,8 @@ class NodeRunner:
         ]
         with (self._folder / "logs" / PYTEST_LOG).open("ab") as log:
             self._pytest = subprocess.Popen(
-                pytest_command(top / SETTINGS_FILE, arguments),
-                env=pytest_environment(_node_environment()),
+                pytest_command(top / SETTINGS_FILE, arguments, config_file),
+                env=pytest_environment(_node_environment(), config_file),
                 cwd=working_folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -18,6 +18,7 @@ from vhil.fleet.versions import differences, make_probe
 from vhil.process.linux import describe_exit
 from vhil.results.completeness import stack_of
 from vhil.results.digest import machine_facts
+from vhil.selection.shards import share_out
 
 _SILENT = Lost(f"it gave no answer in {SILENCE_SECONDS:g} s")
 
@@ -49,6 +50,8 @@ def survey(cluster: Cluster, jobs: Sequence[Job]) -> None:
     refused = {visit.job.target for visit in visits if visit.failed(ExitCode.USAGE)}
     _inspect(cluster, [v for v in visits if not v.problems and v.job.target not in refused])
     for job in jobs:
+        if job.finished:
+            continue  # Another job of its target has stopped them all.
         if own := [visit for visit in visits if visit.job is job]:
             _conclude(job, own)
         else:
@@ -56,6 +59,24 @@ def survey(cluster: Cluster, jobs: Sequence[Job]) -> None:
                 f"no node of the cluster offers the resource {job.resource}. Add such a node, "
                 "or declare the resource where `ray start` is run."
             )
+    for target in dict.fromkeys(job.target for job in jobs):
+        if surveyed := [job for job in jobs if job.target == target and job.sites]:
+            _plan(surveyed)
+
+
+def _plan(jobs: Sequence[Job]) -> None:
+    """Makes one plan of a target's jobs, and leaves each only its tests of this shard."""
+    info, settings = jobs[0].collector.info, jobs[0].settings
+    groups = [{entry.nodeid: entry.group for entry in job.entries} for job in jobs]
+    shares, info.shard = share_out(groups, settings.durations, settings.shard)
+    for job, share in zip(jobs, shares, strict=True):
+        first = next(iter(job.sites.values()))
+        info.planned += [test for test in first.info.planned if test.nodeid in share]
+        for site in job.sites.values():
+            site.entries[:] = [entry for entry in site.entries if entry.nodeid in share]
+            info.skipped_files |= site.info.skipped_files
+        job.entries = first.entries
+    jobs[0].collector.save()
 
 
 def _compare_versions(cluster: Cluster, visits: list[_Visit]) -> None:
@@ -138,8 +159,8 @@ def _complaints(visits: list[_Visit]) -> list[str]:
 def _describe(job: Job, sites: list[Site]) -> None:
     collector, infos = job.collector, [site.info for site in sites]
     info, first = collector.info, infos[0]
-    info.planned, info.shard, info.packages = first.planned, first.shard, first.packages
-    info.skipped_files = {file: why for each in infos for file, why in each.skipped_files.items()}
+    info.packages = first.packages
+    described = {node.name for node in info.nodes}  # By another job of this target.
     info.python = _each(each.python for each in infos)
     info.devices = [device for each in infos for device in each.devices]
     info.capabilities = sorted({name for each in infos for name in each.capabilities})
@@ -147,6 +168,8 @@ def _describe(job: Job, sites: list[Site]) -> None:
     info.driver = {part: _each(each.driver.get(part, "") for each in infos) for part in parts}
     for site in sites:
         collector.add_node(site.name, site.info)
+        if site.name in described:
+            continue
         facts = ", ".join(f"{name} {value}" for name, value in machine_facts(site.info).items())
         collector.say(f"{site.name} offers {site.offered} {job.resource}: {facts}")
         for warning in site.info.warnings:

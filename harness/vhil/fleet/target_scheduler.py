@@ -45,7 +45,7 @@ class TargetScheduler:
                 handle.end()
         self._bury()
         if not (self.handles or self._backlog.lanes or self._backlog.stranded):
-            self.job.collector.finish()
+            self.job.drained = True
 
     def wanted(self) -> list[Lane]:
         """A lane for each further task that would have both work and a place."""

@@ -68,7 +68,7 @@ def rerun_command(run: Run, test: str) -> str:
     built_in = test.startswith(f"{SUITES.name}/") and os.path.lexists(
         ROOT / test.partition("::")[0]
     )
-    # `vhil run` loads no installed plugin, and none of the settings that a user's test may need.
+    # `vhil run` may not load the plugins that a user's test or option needs.
     if not settings.managed and (options or not built_in):
         if built_in and run.config.invocation_params.dir != ROOT:
             test = f"{ROOT}/{test}"

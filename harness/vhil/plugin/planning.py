@@ -3,25 +3,30 @@
 import random
 import re
 from collections.abc import Generator
+from functools import cache
 
 import pytest
 
 from vhil.child.preload import TRANSFORMERS, preload_for
 from vhil.core.errors import UsageError
-from vhil.core.records import NO_REASON, PlannedTest, Problem, Shard, plan_hash
+from vhil.core.locations import SUITES, suite_names
+from vhil.core.records import NO_REASON, PlannedTest, Problem, Shard
 from vhil.core.secrets import redact
 from vhil.plugin.ids import path_in_id
 from vhil.plugin.markers import DEMANDS, read_demands, shared_values
 from vhil.plugin.state import Run
-from vhil.selection.shards import split
+from vhil.selection.shards import share_out
 
 _STACK_FIXTURES = {"on_device": "torch", "models": "transformers"}
 _ENGINE_FIXTURES = {"start_engine", "start_server"}
 _LEASING_FIXTURES = {*_ENGINE_FIXTURES, "trainer", "on_device", "on_devices"}
+_built_in_names = cache(suite_names)
 
 
 def suite_of(item: pytest.Item) -> str:
-    return item.path.parent.name
+    name = item.path.parent.name
+    is_a_namesake = name in _built_in_names() and not item.path.is_relative_to(SUITES)
+    return f"./{name}" if is_a_namesake else name
 
 
 def _fixtures(item: pytest.Item) -> set[str]:
@@ -43,6 +48,10 @@ class Planner:
         self._collection_errors: list[str] = []
         self._collected = False
         self._skipped_files: dict[str, str] = {}
+        self._before_deselection: list[pytest.Item] = []
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._before_deselection.append(item)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -75,12 +84,10 @@ class Planner:
     def _plan(self, items: list[pytest.Item]) -> None:
         run, problem = self._run, None
         if run.settings.listing:
-            tier = self._in_tier(items)
-            run.post(planned=[PlannedTest(nodeid=i.nodeid, suite=suite_of(i)) for i in tier])
+            self._list(items if run.settings.listing == "selected" else self._before_deselection)
             return
         try:
-            if self._collection_errors:
-                raise UsageError("\n".join(self._collection_errors))
+            self._check_collection(items)
             shard = self._select(items)
             if not run.collect_only:
                 self._require_stack(items)
@@ -91,12 +98,38 @@ class Planner:
             shard, problem = Shard(), Problem(message=str(error), exit_code=error.exit_code)
             items.clear()
         # Every xdist worker posts the same.
-        if not run.collect_only:
+        if run.collect_only:
+            return
+        ours = {item.nodeid: self._planned(item) for item in items}
+        problems = [problem] if problem else []
+        if run.settings.assigned is None:
+            skipped = self._skipped_files
             run.post(
-                planned=[self._planned(item) for item in items],
-                shard=shard,
-                skipped_files=self._skipped_files,
-                problems=[problem] if problem else [],
+                planned=[*ours.values()], shard=shard, skipped_files=skipped, problems=problems
+            )
+        else:
+            run.post(planned=[ours.get(t.nodeid, t) for t in run.plan()], problems=problems)
+
+    def _list(self, items: list[pytest.Item]) -> None:
+        try:
+            self._check_collection(items)
+            planned = [
+                PlannedTest(nodeid=item.nodeid, suite=suite_of(item), group=engine_group(item))
+                for item in self._in_tier(items)
+            ]
+        except UsageError as error:
+            self._run.post(problems=[Problem(message=str(error), exit_code=error.exit_code)])
+        else:
+            self._run.post(planned=planned, skipped_files=self._skipped_files)
+
+    def _check_collection(self, items: list[pytest.Item]) -> None:
+        if self._collection_errors:
+            raise UsageError("\n".join(self._collection_errors))
+        file = self._run.settings.config_file
+        if file and (ours := [item for item in items if item.path.is_relative_to(SUITES)]):
+            raise UsageError(
+                f"{ours[0].nodeid} is a built-in test, and cannot run under {file}. Name its suite "
+                "as an argument of `vhil run`, and keep it out of the other paths and `addopts`."
             )
 
     def warm_for(self, items: list[pytest.Item]) -> None:
@@ -124,12 +157,18 @@ class Planner:
 
     def _select(self, items: list[pytest.Item]) -> Shard:
         settings, tier = self._run.settings, self._in_tier(items)
-        if items and not tier:
+        if items and not tier and settings.assigned is None and not settings.one_of_several:
             option = "--tier" if settings.managed else "--vhil-tier"
             raise UsageError(f"every selected test is nightly. Add {option} nightly.")
-        index, count = settings.shard
         groups = {item.nodeid: engine_group(item) for item in tier}
-        ours = set(split(list(groups.items()), settings.durations, count)[index - 1])
+        [ours], shard = share_out([groups], settings.durations, settings.shard)
+        if settings.assigned is not None:
+            if odd := sorted(groups.keys() ^ settings.assigned.keys()):
+                raise UsageError(
+                    f"two collections found different tests, such as {odd[0]}. "
+                    "Give parameters a fixed order and id."
+                )
+            ours = {nodeid for nodeid, runs in settings.assigned.items() if runs}
         self._run.config.hook.pytest_deselected(items=[i for i in items if i.nodeid not in ours])
         order = {group: place for place, group in enumerate(dict.fromkeys(groups.values()))}
         items[:] = sorted(
@@ -137,7 +176,7 @@ class Planner:
         )
         if settings.shuffle is not None:
             random.Random(settings.shuffle).shuffle(items)
-        return Shard(index=index, count=count, plan_hash=plan_hash(groups), plan_size=len(groups))
+        return shard
 
     def _planned(self, item: pytest.Item) -> PlannedTest:
         used = set() if self._unmet(item) else _fixtures(item)

@@ -13,10 +13,12 @@ from vhil.results.console import progress_line
 class Progress:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._done = 0
+        self._done = run.settings.done_before
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
+        if self._done:
+            return
         info = self._run.info
         stack = ", ".join(f"{name} {package.version}" for name, package in info.packages.items())
         devices = f"{len(info.devices)} x {info.devices[0].name}"

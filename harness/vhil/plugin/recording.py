@@ -2,7 +2,8 @@
 
 import contextlib
 import signal
-from collections.abc import Generator
+import sys
+from collections.abc import Generator, Iterator
 
 import pytest
 
@@ -13,6 +14,19 @@ from vhil.plugin.state import Run
 from vhil.run.closing import conclude
 from vhil.run.folders import holding_run_folder
 from vhil.run.recorder import Recorder
+
+
+@contextlib.contextmanager
+def _as_children_import(config: pytest.Config) -> Iterator[None]:
+    """A copy of the stack on pytest's `pythonpath` is not the one under test."""
+    whole = sys.path[:]
+    for entry in map(str, config.getini("pythonpath")):
+        if entry in sys.path:
+            sys.path.remove(entry)
+    try:
+        yield
+    finally:
+        sys.path[:] = whole
 
 
 class Recording:
@@ -30,7 +44,8 @@ class Recording:
         try:
             if not self._on_a_node:
                 held.enter_context(holding_run_folder(run.settings.report_dir, [run.target.name]))
-            self._recorder = Recorder(run.target, run.settings)
+            with _as_children_import(run.config):
+                self._recorder = Recorder(run.target, run.settings)
             run.config.stash[RECORDED] = self._take_back_a_pass
             if self._recorder.inspect():
                 run.settings, run.on_post = self._recorder.open(), self._recorder.sync

@@ -14,6 +14,7 @@ from vhil.core.records import PlannedTest, Problem, RunInfo
 from vhil.core.secrets import redact, watch_environment
 from vhil.core.terminal import as_text
 from vhil.plugin import ONLY_SHOWING
+from vhil.process.pythonpath import pythonpath_hooks
 from vhil.profiles.choose import resolve_target
 from vhil.run.folders import run_folder
 from vhil.run.mailbox import Mailbox
@@ -35,6 +36,8 @@ class Run:
         self.settings = _settings(config)
         settings = self.settings
         self.target = resolve_target(settings.target, settings.profile, settings.granted)
+        if not (settings.managed or self.is_worker):
+            settings.suites = touched_suites(config.args, self.target.folders)
         self.folder = self.settings.report_dir / self.target.name
         self.on_post: Callable[[], None] = lambda: None
 
@@ -69,9 +72,9 @@ class Run:
     @cached_property
     def supervisor(self) -> Supervisor:
         settings, logs = self.settings, self.logs
-        supervisor = Supervisor(
-            self.target, logs, hooks=settings.hooks, cold=settings.cold, notify=self.say
-        )
+        # First, since another hook may be a fault that imports from there.
+        hooks = [*pythonpath_hooks(self.config.getini("pythonpath")), *settings.hooks]
+        supervisor = Supervisor(self.target, logs, hooks=hooks, cold=settings.cold, notify=self.say)
         if settings.call_seconds:
             supervisor.limits = supervisor.limits.model_copy(
                 update={"call_seconds": settings.call_seconds}
@@ -118,5 +121,4 @@ def _settings(config: pytest.Config) -> Settings:
         target=None if target == "auto" else target,
         tier=config.getoption("vhil_tier") or "premerge",
         command=["pytest", *config.invocation_params.args],
-        suites=touched_suites(config.args),
     )

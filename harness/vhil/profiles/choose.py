@@ -1,7 +1,7 @@
 """Turns a target's name, or the lack of one, into a profile and its device plugin."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from vhil.core.errors import UsageError
 from vhil.core.locations import TARGETS
 from vhil.core.secrets import remember
 from vhil.devices.registry import load_plugin, plugin_names
-from vhil.profiles.loading import find_profile, load_profile
+from vhil.profiles.loading import find_profile, load_profile, required_folders
 from vhil.profiles.schema import Profile
 
 _DECLARED_BY_PROFILE = {"vllm", "verl", "hub", "exclusive"}
@@ -28,6 +28,8 @@ class Target:
     """How it was chosen, if the user named none."""
     granted: Collection[str] | None = None
     """The uids of the only devices that may be leased, where a scheduler has chosen them."""
+    folders: Mapping[str, Path] = field(default_factory=dict)
+    """The user's suites that the profile requires, by the names that it gives them."""
 
     def __post_init__(self) -> None:
         remember({**self.profile.environment, **self.profile.engine})
@@ -62,7 +64,8 @@ def resolve_target(
         )
     profile = load_profile(path)
     argument = path.stem if path.parent == TARGETS else str(path)
-    return Target(path.stem, argument, profile, load_plugin(profile.device), note)
+    folders = required_folders(path, profile)
+    return Target(path.stem, argument, profile, load_plugin(profile.device), note, folders=folders)
 
 
 def _choose() -> tuple[str, str]:

@@ -42,6 +42,34 @@ def load_profile(path: Path) -> Profile:
     return Profile.model_validate(_merged_table(path, seen=()))
 
 
+def required_folders(path: Path, profile: Profile) -> dict[str, Path]:
+    """Where each folder in `[requires]` is. `profile` is what `path` holds."""
+    folders: dict[str, Path] = {}
+    for key in ("suites", "nightly_suites"):
+        for name in (name for name in getattr(profile.requires, key) if "/" in name):
+            source = _setting_requires(key, path)
+            folder = source.parent / expanded(name)
+            if not os.path.isdir(folder):  # noqa: PTH112 (a name may be too long)
+                raise UsageError(
+                    f"{source}: requires.{key} names {clip(name, 200)!r}, but "
+                    f"{clip(str(folder), 500)} is not a folder. Restore it, or correct the entry: "
+                    "it is relative to that profile."
+                )
+            if folders.setdefault(name, folder.resolve()) != folder.resolve():
+                raise UsageError(
+                    f"{path}: {name!r} stands for both {folders[name]} and {folder}. "
+                    "Set requires.suites and requires.nightly_suites in the same profile."
+                )
+    return folders
+
+
+def _setting_requires(key: str, path: Path) -> Path:
+    """Of the profiles that `path` extends, and itself, the one whose `requires.KEY` stands."""
+    while key not in (table := read_toml(path)).get("requires", {}):
+        path = find_profile(table["extends"], path)
+    return path
+
+
 def _merged_table(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     if path in seen:
         circle = " -> ".join(str(step) for step in (*seen, path))

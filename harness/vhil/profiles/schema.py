@@ -1,5 +1,6 @@
 """What a target profile may hold."""
 
+import posixpath
 import re
 import signal
 from collections.abc import Mapping
@@ -28,8 +29,17 @@ def _capability(name: str) -> str:
 
 
 def _suite(name: str) -> str:
+    """A folder's name always has a slash, so it is never a built-in suite's."""
+    if "/" in name or name in (".", ".."):
+        path = posixpath.normpath(name)
+        if path in (".", ".."):
+            return f"{path}/"
+        return path if path.startswith(("/", "../", "~/")) else f"./{path}"
     if name not in suite_names():
-        raise ValueError(f"no built-in suite is named {name!r}. {suggest(name, suite_names())}")
+        raise ValueError(
+            f"no built-in suite is named {name!r}. For a folder, write './{name}'. "
+            + suggest(name, suite_names())
+        )
     return name
 
 
@@ -73,6 +83,9 @@ class Requires(Section):
     nightly_suites: list[Suite] = []
     capabilities: list[Capability] = []
     devices: Count = 1
+
+    def suites_at(self, tier: str) -> list[str]:
+        return list(dict.fromkeys(self.suites + self.nightly_suites * (tier == "nightly")))
 
 
 class Limits(Section):

@@ -135,14 +135,15 @@ def nothing_ran(target: Target, gate: bool) -> Iterator[str]:
         infos = [info for info in infos if info.shard.count == 1 or not info.shard.plan_size]
     if not infos:
         return
-    tried = {result.suite for result in target.results if result.outcome is not Outcome.SKIPPED}
-    present = {result.suite for result in target.results}
+    tried = {result.nodeid for result in target.results if result.outcome is not Outcome.SKIPPED}
     if not tried:
-        yield "nothing ran: " + ("every test was skipped" if present else "no test was selected")
+        why = "every test was skipped" if target.results else "no test was selected"
+        yield f"nothing ran: {why}"
     lacking = unsatisfied_suites(target)
     for suite in sorted({suite for info in infos for suite in info.required_suites} & {*lacking}):
         yield f"suite {suite} is required and was selected whole, but has {lacking[suite]}"
-    for suite in sorted({suite for info in infos for suite in info.profile_suites} - tried):
-        if suite not in lacking and _tests_of(suite, target) is not None:
-            how = "was wholly skipped" if suite in present else "has no result"
+    for suite in sorted({suite for info in infos for suite in info.profile_suites} - {*lacking}):
+        # By its tests, since another folder may have its name.
+        if (tests := _tests_of(suite, target)) is not None and tried.isdisjoint(tests):
+            how = "was wholly skipped" if tests else "has no result"
             yield f"suite {suite}, which the profile requires, {how}"

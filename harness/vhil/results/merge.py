@@ -70,7 +70,8 @@ def _retries(later: TargetRun, run: TargetRun) -> bool:
     if _is_whole(run) or any(problem.exit_code == ExitCode.REGRESSION for problem in old.problems):
         return False
     if old.planned:
-        return (old.shard, old.planned) == (new.shard, new.planned)
+        before, after = ([test.nodeid for test in info.planned] for info in (old, new))
+        return (old.shard, before) == (new.shard, after)
     # It ended before it had a plan, so only its command says what it was for.
     return old.tier == new.tier and _job(old.command) == _job(new.command)
 

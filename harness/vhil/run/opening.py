@@ -17,11 +17,11 @@ def now() -> str:
 
 
 def describe_run(target: Target, settings: Settings) -> RunInfo:
-    requires = target.profile.requires
-    suites = requires.suites + (requires.nightly_suites if settings.tier == "nightly" else [])
-    needed = suites
+    needed = suites = target.profile.requires.suites_at(settings.tier)
     if (affected := settings.affected_suites) is not None:
         needed = [suite for suite in affected if suite in {*suites, *settings.whole_suites}]
+        # Nothing says what a user's suite depends on, so every change calls for it.
+        needed += [suite for suite in suites if suite in target.folders]
     whole = [] if settings.pytest_arguments else settings.whole_suites
     return RunInfo(
         target=target.name,

@@ -19,20 +19,30 @@ except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
 """
 
 
-def pytest_command(settings_file: Path, arguments: Sequence[str]) -> list[str]:
+def pytest_command(
+    settings_file: Path, arguments: Sequence[str], config_file: Path | None
+) -> list[str]:
+    if config_file:
+        # By their entry points' names, or autoloading would register them a second time.
+        configuration = ["-c", str(config_file), "-p", "vhil", "-p", "xdist"]
+    else:
+        configuration = [
+            *("-c", str(Path(__file__).with_name("pytest.ini"))),
+            f"--rootdir={ROOT}",
+            f"--confcutdir={SUITES}",
+            *("-p", "vhil.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider"),
+        ]
     return [
         *(sys.executable, "-c", _RUN_PYTEST),
-        *("-c", str(Path(__file__).with_name("pytest.ini"))),
-        f"--rootdir={ROOT}",
-        f"--confcutdir={SUITES}",
-        *("-p", "vhil.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider"),
+        *configuration,
         f"--vhil-settings={settings_file}",
         *arguments,
     ]
 
 
-def pytest_environment(inherited: Mapping[str, str]) -> dict[str, str]:
-    # The second would strip the assertions.
-    dropped = ("PYTEST_", "PYTHONOPTIMIZE")
+def pytest_environment(inherited: Mapping[str, str], config_file: Path | None) -> dict[str, str]:
+    # A surrounding pytest sets the first two for its own tests.
+    pytests = ("PYTEST_XDIST_", "PYTEST_CURRENT_TEST") if config_file else ("PYTEST_",)
+    dropped = (*pytests, "PYTHONOPTIMIZE")  # That one would strip the assertions.
     environment = {k: v for k, v in inherited.items() if not k.startswith(dropped)}
-    return environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return environment if config_file else environment | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -1,34 +1,33 @@
-"""Runs one target in a pytest process of its own, and closes its record whatever befalls that."""
+"""Runs one target's pytest processes in turn, and closes its record whatever befalls them."""
 
-import os
-import selectors
-import subprocess
-import sys
-from collections.abc import Callable, Sequence
-from typing import IO, TextIO
+from collections.abc import Sequence
+
+import pytest
 
 from vhil.core.errors import VhilError
-from vhil.core.secrets import redact
-from vhil.run.mailbox import unnamed_file
-from vhil.run.pytest_command import TERSE, pytest_command, pytest_environment
+from vhil.run.joint_plan import plan_jointly
+from vhil.run.pytest_call import PytestCall, call_pytest, pytest_calls
+from vhil.run.pytest_command import TERSE
 from vhil.run.recorder import Recorder
-from vhil.run.settings import Settings
 from vhil.run.signals import Forwarder
 
-_POLL_SECONDS = 0.05
-_LONGEST_LINE = 1 << 20
-_DEBUGGER_PROMPT = b"(Pdb) "
+_EXIT_FIRST = {"-x", "--exitfirst", "--maxfail=1"}
 
 
 def run_target(
-    recorder: Recorder, arguments: Sequence[str], signals: Forwarder, quiet: bool = False
+    recorder: Recorder,
+    tests: Sequence[str],
+    signals: Forwarder,
+    options: Sequence[str] = (),
+    quiet: bool = False,
 ) -> None:
+    """`tests` are absolute paths or test ids, and `options` are pytest's."""
     try:
         if not signals.received and recorder.inspect() and not signals.received:
-            arguments = [*TERSE, *arguments]
-            status = call_pytest(recorder.open(), arguments, signals, recorder.sync, quiet)
-            if not signals.received:
-                recorder.pytest_ended(status)
+            calls = pytest_calls(recorder.open(), tests, [*TERSE, *options])
+            if len(calls) > 1:
+                recorder.set_plan(plan_jointly(calls, signals))
+            _run_in_turn(recorder, calls, signals, quiet)
     except VhilError as error:
         recorder.problem(str(error), error.exit_code)
     if signals.received:
@@ -36,58 +35,19 @@ def run_target(
     recorder.close()
 
 
-def call_pytest(
-    settings: Settings,
-    arguments: Sequence[str],
-    signals: Forwarder,
-    meanwhile: Callable[[], None] = lambda: None,
-    quiet: bool = False,
-) -> int:
-    """Returns pytest's exit status. Its output passes through this process, as all output does."""
-    with (
-        unnamed_file(settings.encode()) as path,
-        subprocess.Popen(
-            pytest_command(path, arguments),
-            env=pytest_environment(os.environ),
-            stdout=subprocess.DEVNULL if quiet else subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as process,
-        selectors.DefaultSelector() as pipes,
-    ):
-        signals.forward_to(process)
-        for pipe, stream in [(process.stdout, sys.stdout), (process.stderr, sys.stderr)]:
-            if pipe:
-                pipes.register(pipe, selectors.EVENT_READ, _Relay(pipe, stream))
-        # Not until the pipes close, since a process that a test left behind may hold them.
-        while (status := process.poll()) is None:
-            meanwhile()
-            for key, _ in pipes.select(_POLL_SECONDS):
-                if not key.data.read():
-                    pipes.unregister(key.fileobj)
-        for key in pipes.get_map().values():
-            key.data.read(last=True)
-    return status
-
-
-class _Relay:
-    """Passes on whole lines, so that no secret is cut in two."""
-
-    def __init__(self, pipe: IO[bytes], stream: TextIO) -> None:
-        self._pipe, self._stream = pipe.fileno(), stream
-        self._held = b""
-        os.set_blocking(self._pipe, False)
-
-    def read(self, last: bool = False) -> bool:
-        """Says whether there may be more."""
-        try:
-            piece = os.read(self._pipe, _LONGEST_LINE)
-        except BlockingIOError:
-            piece = b""
-        text = self._held + piece
-        whole = last or not piece or len(text) > _LONGEST_LINE or text.endswith(_DEBUGGER_PROMPT)
-        end = len(text) if whole else text.rfind(b"\n") + 1
-        self._stream.write(redact(text[:end].decode(errors="replace")))
-        self._stream.flush()
-        self._held = text[end:]
-        return bool(piece)
+def _run_in_turn(
+    recorder: Recorder, calls: Sequence[PytestCall], signals: Forwarder, quiet: bool
+) -> None:
+    done = 0
+    for call in calls:
+        assigned = call.settings.assigned
+        if signals.received or (assigned is not None and not any(assigned.values())):
+            continue
+        call.settings.done_before = done
+        status = call_pytest(call, signals, recorder.sync, quiet)
+        if not signals.received:
+            recorder.pytest_ended(status)
+        failed = status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+        if failed and _EXIT_FIRST & set(call.settings.pytest_arguments):
+            return
+        done += sum(assigned.values()) if assigned else 0

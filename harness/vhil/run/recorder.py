@@ -7,6 +7,7 @@ import time
 import pytest
 
 from vhil.core.errors import ExitCode, VhilError
+from vhil.core.locations import SUITES
 from vhil.core.records import Outcome, Problem, RunInfo
 from vhil.process.linux import describe_exit
 from vhil.profiles.choose import Target
@@ -32,7 +33,9 @@ class Recorder:
         self._settings = settings
         self._stack = contextlib.ExitStack()
         self._mailbox: Mailbox | None = None
-        self._listing: Listing | None = None
+        self._listings: list[Listing] = []
+        self._accounted_for: set[str] = set()
+        """The failed tests and the problems of the pytests that have ended."""
         self._unsaved, self._next_save = False, 0.0
         write_file(self.folder / INFO, encode(self.info, indent=1))
 
@@ -47,9 +50,17 @@ class Recorder:
         self._mailbox = Mailbox(self._stack.enter_context(unnamed_file()))
         own = {"target": self.target.argument, "logs": self.logs, "mailbox": self._mailbox.path}
         settings = self._settings.model_copy(update={**own, "info": self.info})
-        if suites := [suite for suite in settings.suites if suite in self.info.needed_suites]:
-            self._listing = Listing(suites, settings, self._stack)
+        suites = [suite for suite in settings.suites if suite in self.info.needed_suites]
+        folders = self.target.folders
+        built_in = {suite: SUITES / suite for suite in suites if suite not in folders}
+        wanted = [built_in, *({suite: folders[suite]} for suite in suites if suite in folders)]
+        self._listings = [Listing(each, settings, self._stack) for each in wanted if each]
         return settings
+
+    def set_plan(self, plan: RunInfo) -> None:
+        self.info.planned, self.info.shard = plan.planned, plan.shard
+        self.info.skipped_files = plan.skipped_files
+        self._save()
 
     def sync(self) -> None:
         if self._mailbox and self._mailbox.deliver(self.info):
@@ -72,14 +83,16 @@ class Recorder:
         self.sync()
         if status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             return
-        outcomes = {result.outcome for result in self.read().results}
-        explained = self.info.problems or outcomes & {Outcome.FAILED, Outcome.INFRA}
+        results = self.read().results
+        failed = {r.nodeid for r in results if r.outcome in (Outcome.FAILED, Outcome.INFRA)}
+        problems = {problem.message for problem in self.info.problems} - self._accounted_for
+        explained = problems | (failed - self._accounted_for)
         if status in (pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED):
             if not explained:
                 message = f"pytest {describe_exit(status)}, though no test's result says why"
                 self.problem(message, ExitCode.REGRESSION)
-        elif self.info.problems:
-            return
+        elif problems:
+            pass
         elif status == pytest.ExitCode.USAGE_ERROR:
             self.problem("pytest refused its arguments", ExitCode.USAGE)
         elif status == pytest.ExitCode.INTERNAL_ERROR:
@@ -88,13 +101,15 @@ class Recorder:
             self.problem(f"the disk of {self.folder}, or of TMPDIR, was full", status)
         else:
             self.problem(f"pytest {describe_exit(status)}", ExitCode.REGRESSION)
+        self._accounted_for |= failed | {problem.message for problem in self.info.problems}
 
     def close(self) -> None:
         with self._stack:
             self.sync()
-            if self._listing and (self.info.planned or not self.info.problems):
-                self._listing.add_to(self.info)
-        self._mailbox = self._listing = None
+            if self.info.planned or not self.info.problems:
+                for listing in self._listings:
+                    listing.add_to(self.info)
+        self._mailbox, self._listings = None, []
         for leak in late_leaks(self.logs):
             self.problem(leak, ExitCode.REGRESSION)
         folders = log_folders(self.logs, (test.nodeid for test in self.info.planned))

@@ -20,7 +20,7 @@ class Settings(BaseModel):
     managed: bool = False
     """`vhil run` started this pytest, and will write the reports and the closing text."""
     suites: list[str] = []
-    """The built-in suites that were selected, wholly or in part."""
+    """The built-in suites and required folders that were selected, wholly or in part."""
     whole_suites: list[str] = []
     affected_suites: list[str] | None = None
     """With `--changed`, all the built-in suites that the change calls for."""
@@ -44,8 +44,16 @@ class Settings(BaseModel):
     """In place of the file that `target` names, which a node of a cluster does not have."""
     granted: list[str] | None = None
     """The uids of the only devices that may be leased: those that Ray gave."""
-    listing: bool = False
-    """This pytest only lists the tier's tests."""
+    listing: Literal["selected", "collected"] | None = None
+    """This pytest only lists the tier's tests: those selected, or the deselected too."""
+    config_file: Path | None = None
+    """The user's pytest configuration, if this pytest runs under one."""
+    assigned: dict[str, bool] | None = None
+    """Where several pytests share a plan: each test that this one listed, and if it runs it."""
+    done_before: int = 0
+    """How many of that plan's tests the earlier pytests had."""
+    one_of_several: bool = False
+    """On a node: the target has other tests, under another configuration file."""
     mailbox: Path | None = None
     """Where to post facts for `run.json`. With none, this pytest holds the folder and writes it."""
     info: RunInfo | None = None

@@ -1,7 +1,7 @@
 """Turns the suites that a user names into paths for pytest."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vhil.core.errors import UsageError
@@ -22,17 +22,24 @@ def locate_suite(argument: str) -> str:
     raise UsageError(f"{name!r} is neither a suite nor a path. {suggest(name, suite_names())}")
 
 
-def whole_suites(paths: list[str]) -> list[str]:
-    return [name for name in suite_names() if {str(SUITES), str(SUITES / name)} & set(paths)]
+def whole_suites(paths: Sequence[str], folders: Mapping[str, Path]) -> list[str]:
+    """`folders` are those that the profile requires."""
+    built_in = [name for name in suite_names() if {str(SUITES), str(SUITES / name)} & set(paths)]
+    return built_in + [name for name, folder in folders.items() if str(folder) in paths]
 
 
-def touched_suites(paths: Sequence[str]) -> list[str]:
-    """The built-in suites that these paths or test ids take any part of."""
+def touched_suites(paths: Sequence[str], folders: Mapping[str, Path]) -> list[str]:
+    """The built-in suites and the `folders` that these paths or test ids take any part of."""
     chosen = [Path(path.partition("::")[0]).resolve() for path in paths]
-    return [
+    built_in = [
         name
         for name in suite_names()
         if any(p.is_relative_to(SUITES / name) or p in (SUITES, ROOT) for p in chosen)
+    ]
+    return built_in + [
+        name
+        for name, folder in folders.items()
+        if any(p.is_relative_to(folder) or folder.is_relative_to(p) for p in chosen)
     ]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from vhil.core.errors import UsageError
-from vhil.core.records import Outcome
+from vhil.core.records import Outcome, Shard, plan_hash
 from vhil.results.search import read_runs
 
 _MOST_SHARDS = 10_000
@@ -49,6 +49,24 @@ def split(
     for nodeid, group in tests:
         shards[shard_of[group or nodeid]].append(nodeid)
     return shards
+
+
+def share_out(
+    collected: Sequence[Mapping[str, str]], durations: Mapping[str, float], shard: tuple[int, int]
+) -> tuple[list[set[str]], Shard]:
+    """Takes each pytest's tests, with their groups. Returns those that each runs in this shard.
+
+    A test that several collected goes to the last of them.
+    """
+    groups = {nodeid: group for tests in collected for nodeid, group in tests.items()}
+    owners = {nodeid: place for place, tests in enumerate(collected) for nodeid in tests}
+    index, count = shard
+    shares: list[set[str]] = [set() for _ in collected]
+    for nodeid in split(list(groups.items()), durations, count)[index - 1]:
+        shares[owners[nodeid]].add(nodeid)
+    return shares, Shard(
+        index=index, count=count, plan_hash=plan_hash(groups), plan_size=len(groups)
+    )
 
 
 def read_durations(run_dirs: Iterable[Path], target: str) -> dict[str, float]:

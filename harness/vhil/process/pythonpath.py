@@ -1,0 +1,28 @@
+"""Lets children import from pytest's `pythonpath`, but only what nothing else provides."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
+
+
+def pythonpath_hooks(folders: Sequence[Path]) -> list[str]:
+    return [f"{__name__}:search_last@{quote(os.fsencode(folder))}" for folder in folders]
+
+
+def search_last(quoted_folder: str) -> None:
+    # The end of `sys.path` would still come before the finder of an editable vLLM or verl.
+    sys.meta_path.append(_FolderFinder(os.fsdecode(unquote_to_bytes(quoted_folder))))
+
+
+class _FolderFinder:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        # A submodule comes from its own package or not at all.
+        return PathFinder.find_spec(name, [self._folder]) if path is None else None
