@@ -60,12 +60,12 @@ class Prover:
         name = fault.name if fault.file.is_relative_to(SUITES) else f"{fault.suite}-{fault.name}"
         name = name if size is None else f"{name}-{size:g}"
         # Of several tests, the first to fail decides.
-        tests = [*sound, *["--exitfirst"] * (len(sound) > 1)]
+        options = ["--exitfirst"] * (len(sound) > 1)
         if fault.edits:
             with edited_copy(fault.edits, fault.install) as ran:
-                run = self._run(name, [fault], tests, [])
+                run = self._run(name, [fault], sound, [], options)
         else:
-            run = self._run(name, [fault], tests, [hook_of(fault, size)])
+            run = self._run(name, [fault], sound, [hook_of(fault, size)], options)
             ran = any(run.logs.rglob(WITNESS_FILE))
         results = run.read().results
         ended = (each for each in results if each.outcome in (Outcome.FAILED, Outcome.INFRA))
@@ -93,7 +93,12 @@ class Prover:
         return None
 
     def _run(
-        self, name: str, faults: Sequence[Fault], tests: list[str], hooks: list[str]
+        self,
+        name: str,
+        faults: Sequence[Fault],
+        tests: list[str],
+        hooks: list[str],
+        options: Sequence[str] = (),
     ) -> Recorder:
         settings = Settings(
             report_dir=self._folder / name,
@@ -105,7 +110,7 @@ class Prover:
         )
         with holding_run_folder(settings.report_dir, [self._target.name]), Forwarder() as signals:
             recorder = Recorder(self._target, settings)
-            run_target(recorder, tests, signals, quiet=True)
+            run_target(recorder, tests, signals, options, quiet=True)
         # A signal's code is the highest.
         for problem in sorted(recorder.info.problems, key=lambda each: -each.exit_code):
             raise Stopped(problem.message, problem.exit_code)

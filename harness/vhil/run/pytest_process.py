@@ -48,6 +48,6 @@ def _run_in_turn(
         if not signals.received:
             recorder.pytest_ended(status)
         failed = status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-        if failed and _EXIT_FIRST & set(call.settings.pytest_arguments):
+        if failed and _EXIT_FIRST & set(call.arguments):
             return
         done += sum(assigned.values()) if assigned else 0
