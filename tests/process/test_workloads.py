@@ -6,6 +6,8 @@ from textwrap import dedent
 
 import pytest
 
+from vhil import UsageError, deferred_imports
+
 FILES = {
     "__init__.py": "",
     "shapes.py": """
@@ -23,17 +25,28 @@ FILES = {
         def doubled(shape: Shape, by: int = 2) -> Shape:
             return Shape(shape.rows * by)
 
+        ENABLED = False
+
+        class Local: ...
+
+        def local(): return Local()
+        def rows(): yield 1
+        def calls_the_stack_wrongly(): torch.ones().item(1)
+
         def seen_by_a_worker() -> bool:
             return not subprocess.call([sys.executable, "-c", f"import {__package__}.shapes"])
     """,
+    "unparsed.py": "def (",
+    "absolute.py": "import shapes",
+    "lacking.py": "import no_such_kernels",
     "test_it.py": """
-        import sys
+        import sys, pytest
         from functools import partial
         from vhil import OnDevice, deferred_imports
         from .shapes import Shape
 
         with deferred_imports():
-            from . import absent, workloads
+            from . import absent, absolute, lacking, unparsed, workloads
             from .workloads import doubled
             import team.hil.workloads as by_its_whole_name
 
@@ -59,6 +72,28 @@ FILES = {
 
         def test_lambda(on_device):
             on_device(lambda: 1)
+
+        @pytest.mark.parametrize("workload", [doubled], ids=repr)
+        def test_as_a_parameter(on_device, workload):
+            assert workload == workloads.doubled != workloads.rows
+            assert on_device(workload, Shape(1)).rows == 2
+
+        def test_misspelt(on_device): on_device(workloads.dubled)
+        def test_module(on_device): on_device(workloads)
+        def test_no_argument(on_device): on_device(doubled)
+        def test_lambda_argument(on_device): on_device(doubled, lambda: 1)
+        def test_constant(): assert workloads.ENABLED
+        def test_constant_compared(): assert workloads.ENABLED != False
+        def test_constant_passed(on_device): on_device(doubled, workloads.ENABLED)
+        def test_own_class(on_device): on_device(workloads.local)
+        def test_generator(on_device): on_device(workloads.rows)
+        def test_unparsed(on_device): on_device(unparsed.anything)
+        def test_absolute(on_device): on_device(absolute.anything)
+        def test_lacking(on_device): on_device(lacking.anything)
+        def test_drift(on_device): on_device(workloads.calls_the_stack_wrongly)
+
+        def test_still_no_stack():
+            assert "torch" not in sys.modules
     """,
 }
 
@@ -78,7 +113,9 @@ def run(request, shared_rig, suite):
     return getattr(shared_rig, request.param)(suite)
 
 
-@pytest.mark.parametrize("name", ["typed", "together", "worker"])
+@pytest.mark.parametrize(
+    "name", ["typed", "together", "worker", "as_a_parameter[workloads.doubled]", "still_no_stack"]
+)
 def test_a_package_has_one_name_in_pytest_a_child_and_its_workers(run, name):
     assert run[name].outcome == "passed", run.text
 
@@ -89,11 +126,36 @@ def test_a_package_has_one_name_in_pytest_a_child_and_its_workers(run, name):
         ("called_here", "as in on_device(doubled, ...)"),
         ("absent", "absent.py is missing"),
         ("lambda", "top-level function"),
+        ("misspelt", "Did you mean 'doubled'?"),
+        ("module", "workloads is a module"),
+        ("no_argument", "'shape'. Check the test's call"),
+        ("lambda_argument", "an argument of doubled cannot be sent"),
+        ("constant", "workloads.ENABLED is a deferred name"),
+        ("constant_compared", "workloads.ENABLED is a deferred name"),
+        ("constant_passed", "workloads.ENABLED is a deferred name"),
+        ("own_class", "a module other than workloads.py"),
+        ("generator", "Return plain data"),
+        ("unparsed", "unparsed.py:1: SyntaxError"),
+        ("absolute", "Write `from . import shapes`"),
     ],
 )
 def test_a_wrong_name_is_the_users_to_fix(run, name, advice):
     assert run[name].cause.kind == "bad-setup"
     assert advice in run[name].cause.line
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("lacking", "missing-dependency"), ("drift", "api-drift")]
+)
+def test_what_the_stack_refuses_is_not_put_down_to_the_suite(run, name, kind):
+    assert run[name].cause.kind == kind
+
+
+def test_a_star_import_is_refused():
+    source = "with deferred_imports():\n    from workloads import *"
+
+    with pytest.raises(UsageError, match="Name each workload"):
+        exec(source, {"deferred_imports": deferred_imports, "__file__": __file__})
 
 
 def test_a_package_named_like_the_stack_does_not_replace_it(rig):

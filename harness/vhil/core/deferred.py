@@ -4,13 +4,14 @@ import builtins
 import inspect
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 from vhil.core.errors import UsageError
 from vhil.core.locations import top_package
-from vhil.core.messages import Call
+from vhil.core.messages import UNPICKLABLE, Call
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,6 +38,8 @@ class deferred_imports:
     ) -> Any:
         if globals is not self._importer:
             return self._import(name, globals, locals, fromlist, level)
+        if "*" in (fromlist or ()):
+            raise UsageError("`import *` cannot be deferred. Name each workload, or the module.")
         file, parts = Path(self._importer["__file__"]).absolute(), name.split(".") if name else []
         if level:
             return _Deferred(file.parents[level - 1], parts)
@@ -62,6 +65,32 @@ class _Deferred:
             f"{name} runs only in a child. Pass it to a fixture, as in on_device({name}, ...)."
         )
 
+    def __repr__(self) -> str:
+        return ".".join(vars(self)["__location__"][1])
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _Deferred):
+            return vars(self) == vars(other)
+        if isinstance(other, Number | Collection):
+            self._has_no_value()
+        return False
+
+    def _has_no_value(self, *operands: object) -> NoReturn:
+        __tracebackhide__ = True
+        raise UsageError(
+            f"{self} is a deferred name, and has no value here. Keep what tests and workloads "
+            "share in a module that does not import the stack, and import that as usual."
+        )
+
+    # Or `assert workloads.ENABLED` would pass, whatever the file says.
+    __bool__ = __iter__ = __len__ = __getitem__ = __contains__ = __index__ = _has_no_value
+    __lt__ = __le__ = __gt__ = __ge__ = __float__ = __reduce__ = _has_no_value
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _has_no_value
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _has_no_value
+
 
 def call(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
     return call_of(function, args, kwargs)
@@ -71,7 +100,14 @@ def call_of(
     function: Callable[..., R] | str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Call[R]:
     """For a caller whose own signature checks the arguments. Text is `module:name`."""
-    return Call(*_source_of(function), pickle.dumps((tuple(args), dict(kwargs))))
+    source, name = _source_of(function)
+    try:
+        return Call(source, name, pickle.dumps((tuple(args), dict(kwargs))))
+    except UNPICKLABLE as error:
+        raise UsageError(
+            f"an argument of {name} cannot be sent to a child: {error}. "
+            "Pass plain data or NumPy arrays."
+        ) from None
 
 
 def _source_of(function: Callable[..., Any] | str) -> tuple[Path | str, str]:
@@ -84,8 +120,12 @@ def _source_of(function: Callable[..., Any] | str) -> tuple[Path | str, str]:
             if (file := folder / f"{part}.py").is_file():
                 return file, ".".join(parts[index:])
             folder /= part
+        if parts and (folder / f"{parts[-1]}.py").is_file():
+            raise UsageError(
+                f"{function} is a module. Name a function of it, as in {function}.run."
+            )
         raise UsageError(f"{'.'.join(parts)} names no function in a file: {folder}.py is missing.")
     if not inspect.isfunction(function) or "<" in function.__qualname__:
-        name = getattr(function, "__qualname__", None) or f"a {type(function).__name__}"
+        name = getattr(function, "__qualname__", None) or f"this {type(function).__name__}"
         raise UsageError(f"a workload is a module's top-level function, and {name} is not.")
     return Path(inspect.getfile(inspect.unwrap(function))), function.__qualname__

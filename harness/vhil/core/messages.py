@@ -2,14 +2,19 @@
 
 import io
 import pickle
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from vhil.core.errors import Mismatch, VhilError
+from vhil.core.errors import Mismatch, UsageError, VhilError
 
 R = TypeVar("R", covariant=True)
 
+UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError)
+"""What `pickle.dumps` raises for a value of the wrong kind."""
+PRIVATE_PACKAGE = "vhil_suite_"
+"""Starts the name that a suite's folder has in a child, where it is no package."""
 _STACK_PACKAGES = {"ray", "torch", "torch_npu", "transformers", "verl", "vllm", "vllm_ascend"}
 
 
@@ -98,5 +103,12 @@ class _PlainDataUnpickler(pickle.Unpickler):
             raise TypeError(
                 f"a workload returned a {module}.{name}. Return plain data or NumPy arrays: "
                 "the pytest process never imports the stack."
+            )
+        is_workloads = module.endswith(".workloads") and module not in sys.modules
+        if is_workloads or module.startswith(PRIVATE_PACKAGE):
+            raise UsageError(
+                f"a workload returned a {name}, whose class the pytest process cannot import. "
+                "Give the suite an __init__.py, and define the class in a module other than "
+                "workloads.py."
             )
         return super().find_class(module, name)

@@ -1,19 +1,24 @@
 """Imports a suite's files in a child, with nothing added to the path that the stack comes from."""
 
+import contextlib
 import functools
 import hashlib
 import importlib
 import importlib.abc
 import importlib.util
+import inspect
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from vhil.core.errors import UsageError
 from vhil.core.locations import top_package
-from vhil.core.messages import Call
+from vhil.core.messages import PRIVATE_PACKAGE, Call
+from vhil.core.spelling import suggest
 from vhil.process.startup import hand_down
 
 
@@ -33,9 +38,37 @@ class _OnePackage(importlib.abc.MetaPathFinder):
 
 
 def function_of(call: Call[Any]) -> Any:
-    source = call.source
-    module = import_file(source) if isinstance(source, Path) else importlib.import_module(source)
-    return functools.reduce(getattr, call.name.split("."), module)
+    source, names = call.source, call.name.split(".")
+    if not isinstance(source, Path):
+        return functools.reduce(getattr, names, importlib.import_module(source))
+    with _explaining_mistakes(source):
+        module = import_file(source)
+    function: Any = module
+    for name in names:
+        function = getattr(function, name, None)
+    if not callable(function):
+        functions = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+        advice = suggest(names[-1], functions) if functions else "Write one there."
+        raise UsageError(f"{source} has no function named {call.name!r}. {advice}")
+    return function
+
+
+@contextlib.contextmanager
+def _explaining_mistakes(file: Path) -> Iterator[None]:
+    """Those of the suite's own. An import that fails inside the stack is the stack's failure."""
+    try:
+        yield
+    except SyntaxError as error:
+        if Path(error.filename or "").parent != file.parent:
+            raise
+        raise UsageError(f"{error.filename}:{error.lineno}: SyntaxError: {error.msg}.") from None
+    except ModuleNotFoundError as error:
+        if not file.with_name(f"{error.name}.py").is_file():
+            raise
+        raise UsageError(
+            f"a suite's folder is not on sys.path, so {file.name} cannot `import {error.name}`. "
+            f"Write `from . import {error.name}`."
+        ) from None
 
 
 def import_file(file: Path) -> ModuleType:
@@ -57,7 +90,8 @@ def import_file(file: Path) -> ModuleType:
 def import_privately(file: Path) -> ModuleType:
     """Under a name that no other package has, and without running an `__init__.py`."""
     expose(name := _private_name(file.parent), str(file.parent))
-    return importlib.import_module(_name_in(name, file.parent, file))
+    with _explaining_mistakes(file):
+        return importlib.import_module(_name_in(name, file.parent, file))
 
 
 @functools.cache
@@ -66,7 +100,7 @@ def expose(name: str, folder: str) -> None:
 
 
 def _private_name(folder: Path) -> str:
-    return f"vhil_suite_{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
+    return f"{PRIVATE_PACKAGE}{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
 
 
 def _name_in(package: str, folder: Path, file: Path) -> str:

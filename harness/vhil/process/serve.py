@@ -1,16 +1,18 @@
 """A child's main loop: runs the calls that it is sent."""
 
 import contextlib
+import inspect
 import os
 import pickle
 import sys
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vhil.core import errors, secrets
 from vhil.core.attach import reinterpreted
-from vhil.core.messages import Call, Host, OnHosted, Raised, Request, Returned
+from vhil.core.messages import UNPICKLABLE, Call, Host, OnHosted, Raised, Request, Returned
 from vhil.process.failures import summarise
 from vhil.process.loading import function_of
 
@@ -43,12 +45,24 @@ def perform(call: Call[R], *first: object) -> R:
     """`first` goes before the call's own arguments."""
     function = function_of(call)
     args, kwargs = pickle.loads(call.arguments)
-    result: R = function(*first, *args, **kwargs)
+    try:
+        result: R = function(*first, *args, **kwargs)
+    except TypeError as error:
+        # With no frame of its own, it was never entered. Triage would call that API drift.
+        entered = error.__traceback__ and error.__traceback__.tb_next
+        if entered or not (isinstance(call.source, Path) and inspect.isfunction(function)):
+            raise
+        raise errors.UsageError(f"{error}. Check the test's call of this workload.") from None
     return result
 
 
 def returned(value: R) -> Returned[R]:
-    return Returned(pickle.dumps(value))
+    try:
+        return Returned(pickle.dumps(value))
+    except UNPICKLABLE as error:
+        raise errors.UsageError(
+            f"a workload's result cannot be sent back: {error}. Return plain data or NumPy arrays."
+        ) from None
 
 
 def describe(error: BaseException) -> Raised:
