@@ -33,7 +33,7 @@ def strides_ignored(size):
 def unseen():
     add(1)
 
-@fault("sum", "test_it.py", r"sum is wrong")
+@fault("sum", "./test_it.py", r"sum is wrong")
 def caught_somewhere_in_the_file():
     add(1)
 '''
@@ -58,6 +58,34 @@ def test_a_suites_own_faults_are_proved(rig):
     assert proofs[0]["test"] == "my suite@1/test_it.py::test_sum"
 
 
+@pytest.mark.parametrize(
+    ("test", "body", "code", "message"),
+    [
+        ("test_it", "undefined()", 1, "name 'undefined' is not defined"),
+        ("test_it", "witness()", 1, "Call it inside the function that replaces"),
+        ("test_it", "replacing('torch.ones')", 1, "needs a colon"),
+        ("test_absent", "pass", 2, "Correct its name in faults.py"),
+        ("test_slow", "pass", 2, "Give its fault nightly=True"),
+    ],
+)
+def test_a_fault_that_cannot_be_put_in_says_why(rig, test, body, code, message):
+    rig.suite("""
+        def test_it(on_device): assert on_device("pid")
+
+        @pytest.mark.nightly
+        def test_slow(on_device): assert on_device("pid")
+    """)
+    (rig.root / "mine/faults.py").write_text(
+        "from vhil.workload import fault, replacing, witness\n"
+        f"@fault('sum', 'test_it.py::{test}', '')\ndef wrong(): {body}"
+    )
+
+    run = rig.start(*VHIL, "prove", "mine", "--target=standin.toml", "--report-dir={out}")
+
+    assert message in run.ended(code).text
+    assert "Traceback" not in run.text
+
+
 @pytest.fixture
 def listed(tmp_path, monkeypatch, capsys):
     def listed(source, name="hil"):
@@ -76,6 +104,13 @@ def test_one_fault_of_a_folder_can_be_named(listed):
     assert (code, text.split()) == (0, ["unseen", "hil", "sum"])
 
 
+def test_a_test_file_is_not_taken_for_a_folder(listed):
+    code, text = listed(FAULTS, "hil/test_it.py")
+
+    assert code == 2
+    assert "Name the suite's folder" in text
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -87,6 +122,11 @@ def test_one_fault_of_a_folder_can_be_named(listed):
         (FAULTS.replace("sum is wrong", "sum ("), "no regular expression"),
         (FAULTS.replace("size=1.0", "needs=('graph',)"), "Did you mean 'graphs'?"),
         (FAULTS.replace("size=1.0", "needs=('graphs')"), "takes tuples"),
+        (FAULTS.replace("size=1.0", "size=1.0, dtypes=('fp32',)"), "Did you mean 'float32'?"),
+        (FAULTS.replace("ignored(size)", "ignored()"), "is called as strides_ignored(size)"),
+        (FAULTS.replace("unseen()", "unseen(size)"), "is called as unseen()"),
+        (FAULTS.replace("def unseen", "async def unseen"), "never awaited"),
+        ("import test_it", "Write `from . import test_it`"),
     ],
 )
 def test_a_wrong_file_is_refused_with_its_cause(listed, source, message):

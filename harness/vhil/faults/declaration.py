@@ -1,6 +1,7 @@
 """What a fault is."""
 
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,8 @@ class Fault:
     @property
     def argument(self) -> str:
         """What selects its test on a command line, in any folder."""
-        return f"{self.file.parent}/{self.test}"
+        path, separator, test = self.test.partition("::")
+        return f"{os.path.normpath(self.file.parent / path)}{separator}{test}"
 
 
 def fault(

@@ -1,5 +1,6 @@
 """Reads a suite's `faults.py`, in `vhil prove` and again at the start of each faulty process."""
 
+import inspect
 import re
 import traceback
 from dataclasses import replace
@@ -15,6 +16,7 @@ from vhil.process.loading import import_privately
 from vhil.process.startup import hook_for
 
 FILE = "faults.py"
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def built_in_faults() -> list[Fault]:
@@ -24,6 +26,8 @@ def built_in_faults() -> list[Fault]:
 def load_faults(file: Path) -> list[Fault]:
     try:
         faults = _declared(file)
+    except UsageError as error:
+        raise UsageError(f"cannot load {file}: {error}") from None
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         where = "".join([f":{f.lineno}" for f in frames if f.filename == str(file)][-1:])
@@ -61,4 +65,20 @@ def _problem(fault: Fault) -> str | None:
         return 'takes tuples for needs, lacks and dtypes, as in needs=("graphs",).'
     for name in {*fault.needs, *fault.lacks}.difference(CAPABILITIES):
         return f"names the unknown capability {name!r}. {suggest(str(name), CAPABILITIES)}"
+    for name in set(fault.dtypes).difference(_DTYPES):
+        return f"names the unknown dtype {name!r}. {suggest(str(name), _DTYPES)}"
+    return _problem_with_its_call(fault)
+
+
+def _problem_with_its_call(fault: Fault) -> str | None:
+    if inspect.iscoroutinefunction(fault.install):
+        return "is never awaited. Write it with `def`."
+    given = ["source"] if fault.edits else [] if fault.size is None else ["size"]
+    try:
+        inspect.signature(fault.install).bind(*given)
+    except TypeError:
+        return (
+            f"is called as {fault.install.__name__}({', '.join(given)}). "
+            "It takes one parameter if @fault has `size` or `edits`, and otherwise none."
+        )
     return None

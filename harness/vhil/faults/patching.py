@@ -7,6 +7,7 @@ from typing import Any
 
 from vhil.child.context import current
 from vhil.core.device_worker import DeviceWorker
+from vhil.core.errors import UsageError
 from vhil.devices.registry import load_plugin, plugin_names
 from vhil.process.hooks import after_import
 
@@ -15,12 +16,21 @@ WITNESS_FILE = "fault-ran"
 
 def witness() -> None:
     """Call this where the fault does its harm: one that never ran cannot have been caught."""
-    (current().log_dir / WITNESS_FILE).touch()
+    try:
+        context = current()
+    except KeyError:
+        raise UsageError(
+            "witness() was called before any test ran. Call it inside the function that replaces "
+            "the stack's."
+        ) from None
+    (context.log_dir / WITNESS_FILE).touch()
 
 
 def replacing(target: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Calls to `module:function` or `module:Class.method` go to `f(original, *args, **kwargs)`."""
     module_name, _, path = target.partition(":")
+    if not path:
+        raise UsageError(f"replacing({target!r}) needs a colon, as in 'torch:Tensor.sum'.")
     *owners, name = path.split(".")
 
     def register(faulty: Callable[..., Any]) -> Callable[..., Any]:

@@ -33,6 +33,8 @@ def _named(name: str, known: list[Fault]) -> list[Fault]:
             f"no fault, suite or folder is named {name!r}. {suggest(name, valid)} "
             "For a fault of your own, name its suite's folder."
         )
+    if path.is_file() and path.name != FILE:
+        raise UsageError(f"{folder} is a file. Name the suite's folder, which has its {FILE}.")
     files = [path] if path.name == FILE else sorted({*path.glob(FILE), *path.glob(f"*/{FILE}")})
     if not (faults := [fault for file in files for fault in load_faults(file)]):
         raise UsageError(f"{folder} has no {FILE} with a function under @fault. Write one there.")

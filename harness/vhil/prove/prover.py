@@ -25,6 +25,7 @@ from vhil.run.signals import Forwarder
 _HANG_SECONDS = 20.0
 # From 1 down to 1e-8, in steps of about three.
 _SIZES = [float(f"{10 ** (-step / 2):.0e}") for step in range(17)]
+_NIGHTLY_ADVICE = "Give its fault nightly=True."
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Prover:
             return Proof("not applicable", reason)
         controls = [each for each in self._controls[fault.hangs] if _selects(fault, each)]
         if not controls:
-            return Proof("missed", "its test is not in the tier")
+            return Proof("missed", f"its test is not in the tier. {_NIGHTLY_ADVICE}")
         if not (sound := [_argument(fault, each) for each in controls if _is_sound(fault, each)]):
             return min(map(_without_a_passing_control, controls), key=_gravity)
         name = fault.name if fault.file.is_relative_to(SUITES) else f"{fault.suite}-{fault.name}"
@@ -113,8 +114,15 @@ class Prover:
             run_target(recorder, tests, signals, options, quiet=True)
         # A signal's code is the highest.
         for problem in sorted(recorder.info.problems, key=lambda each: -each.exit_code):
-            raise Stopped(problem.message, problem.exit_code)
+            raise Stopped(_reworded(problem.message), problem.exit_code)
         return recorder
+
+
+def _reworded(problem: str) -> str:
+    """A run's advice is about its command line, which here the faults have made."""
+    if problem == "pytest refused its arguments":
+        return "pytest cannot find a fault's test. Correct its name in faults.py."
+    return problem.replace("Add --tier nightly.", _NIGHTLY_ADVICE)
 
 
 def judge(fault: Fault, result: Result, ran: bool) -> Proof:
@@ -122,7 +130,8 @@ def judge(fault: Fault, result: Result, ran: bool) -> Proof:
     if result.outcome is Outcome.INFRA:
         return Proof("no verdict", cause)
     if not ran:
-        return Proof("missed", "the faulty code never ran")
+        failure = f", and the test failed: {cause}" * (result.outcome is Outcome.FAILED)
+        return Proof("missed", f"the faulty code never ran{failure}")
     if result.outcome is not Outcome.FAILED:
         return Proof("missed", f"the test's outcome was {result.outcome.value}")
     if not _shows(fault, result):
@@ -138,7 +147,7 @@ def _argument(fault: Fault, result: Result) -> str:
 
 
 def _selects(fault: Fault, result: Result) -> bool:
-    chosen = re.escape(fault.argument.removesuffix("/.").rstrip("/"))
+    chosen = re.escape(fault.argument)
     return re.match(rf"{chosen}($|/|::|\[)", _argument(fault, result)) is not None
 
 
