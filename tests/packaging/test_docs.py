@@ -10,7 +10,7 @@ import pytest
 from vhil.cli.main import COMMANDS, parse
 from vhil.core.locations import ROOT, SUITES
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A synopsis, or the diagram's line about the command.
 NO_COMMAND = re.compile(r"\[--|\.\.\.|one pytest a target")
 # These name something that only the reader has.
@@ -53,7 +53,7 @@ def test_the_runs_shown_select_tests(line, tmp_path):
     assert "::test_" in ended.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
 
@@ -67,7 +67,7 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
 
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
 
 
 def test_the_suites_page_names_real_tests():
@@ -76,18 +76,3 @@ def test_the_suites_page_names_real_tests():
 
     assert named
     assert {name for name in named if f"def {name}(" not in source} == set()
-
-
-def test_the_example_workload_runs(tmp_path, monkeypatch):
-    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
-    monkeypatch.setenv("VHIL_LEASE_DIR", str(tmp_path / "leases"))
-    page = (ROOT / "docs" / "writing-tests.md").read_text()
-    (tmp_path / "my_suite").mkdir()
-    for path, code in re.findall(r"```python\n# (my_suite/\S+)\n(.*?)```", page, re.DOTALL):
-        (tmp_path / path).write_text(code)
-
-    command = [sys.executable, "-m", "vhil", "run", "my_suite/test_sum.py", "--target", "cpu"]
-    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    assert ended.returncode == 0, ended.stdout + ended.stderr
-    assert "1 passed" in ended.stdout

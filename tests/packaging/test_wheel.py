@@ -33,25 +33,62 @@ def test_the_wheel_holds_every_suite_and_profile(installed):
     assert {path.name.partition("-")[0] for path in installed.iterdir()} == {"vhil"}
 
 
-def test_it_runs_inside_a_project_with_pytest_settings_of_its_own(installed, tmp_path):
+@pytest.fixture
+def vhil(installed, tmp_path):
+    """Runs the wheel's command in an empty folder, and returns what it printed."""
+
+    def vhil(*arguments, **variables):
+        command = (
+            "import sys; del sys.path[0]; from vhil.cli import main; "
+            f"assert main.__file__.startswith({str(installed)!r}); sys.exit(main.main())"
+        )
+        own = {"PYTHONPATH": str(installed), "VHIL_LEASE_DIR": str(tmp_path / "leases")}
+        ended = subprocess.run(
+            [sys.executable, "-c", command, *arguments],
+            cwd=tmp_path,
+            env={**os.environ, **own, **variables},
+            capture_output=True,
+            text=True,
+        )
+        assert ended.returncode == 0, ended.stdout + ended.stderr
+        return ended.stdout
+
+    return vhil
+
+
+def test_it_runs_inside_a_project_with_pytest_settings_of_its_own(vhil, tmp_path):
     (tmp_path / "conftest.py").write_text("raise SystemExit('the project was loaded')")
     (tmp_path / "torch.py").write_text("raise SystemExit('the folder was on the path')")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag")
-    command = "import sys; del sys.path[0]; from vhil.cli.main import main; sys.exit(main())"
-    environment = {**os.environ, "PYTHONPATH": str(installed), "PYTEST_ADDOPTS": "--nor-this"}
-    environment.pop("GITHUB_STEP_SUMMARY", None)
 
-    ended = subprocess.run(
-        [sys.executable, "-c", command, "run", TEST, "--target", "cpu"],
-        cwd=tmp_path,
-        env={**environment, "VHIL_LEASE_DIR": str(tmp_path / "leases")},
-        capture_output=True,
-        text=True,
-    )
+    vhil("run", TEST, "--target", "cpu", PYTEST_ADDOPTS="--nor-this")
 
-    assert ended.returncode == 0, ended.stdout + ended.stderr
     result = json.loads((tmp_path / "reports/latest/cpu/results.jsonl").read_text())
     assert (result["nodeid"], result["outcome"]) == (TEST, "passed")
+
+
+def test_a_suite_of_many_modules_is_collected(vhil):
+    listed = vhil("run", "rl_loop", "--tier=nightly", "--target=cpu", "--", "--collect-only", "-q")
+
+    assert "suites/rl_loop/test_grpo.py::test_rollout_follows_the_trainer" in listed
+
+
+def test_a_built_in_fault_is_caught(vhil):
+    assert "\n1 caught\n" in vhil("prove", "matmul-loses-precision", "--target=cpu")
+
+
+def test_the_manuals_suite_passes_and_catches_its_fault(vhil, tmp_path):
+    page = (ROOT / "docs" / "writing-tests.md").read_text().partition("## Testing an engine")[0]
+    (tmp_path / "my_suite").mkdir()
+    for path, code in re.findall(r"```python\n# (my_suite/\S+)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / path).write_text(code)
+
+    ran = vhil("run", "my_suite", "--target=cpu")
+    proved = vhil("prove", "my_suite", "--target=cpu")
+
+    assert "2 passed" in ran
+    [verdict] = [line for line in proved.splitlines() if " caught " in line]
+    assert f"\n{verdict}\n" in page
 
 
 def test_installing_vhil_cannot_move_the_stack():

@@ -105,7 +105,7 @@ class DevicePlugin(ABC):
     """It only imitates a device. Every report says so, and no run on it counts as a device's."""
     adaptations: Mapping[str, str] = {}
     """Changes that the stack needs here: `module:function` to why. Each is called at the start of
-    every Python process, and patches through `vhil.process.hooks.after_import`."""
+    every Python process, and patches through `vhil.workload.after_import`."""
     warm_environment: Mapping[str, str] = {}
     """Variables for children of the warm parent only, to make them start sooner."""
     blocking_environment: Mapping[str, str] = {}
