@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from vhil.core.records import Cause, DeviceRecord, Package, PlannedTest, Problem, Result, RunInfo
-from vhil.fleet.cluster import Member
+from vhil.fleet.cluster import RayNode
 from vhil.fleet.collector import ResultCollector
 from vhil.fleet.dispatch import dispatch
 from vhil.fleet.jobs import Job
@@ -61,10 +61,10 @@ class ScriptedTask:
     def locate(self, resource):
         return Placement(self.machine.name, [] if resource == "CPU" else list(map(str, self.ids)))
 
-    def begin(self, order):
+    def begin(self, spec):
         if self.count and not self.machine.starts_tasks:
             return Lost("no space left on device")
-        self.order, self.running = order, bool(self.count)
+        self.spec, self.running = spec, bool(self.count)
         self.cluster.begun.append(self)
         self.cluster.peak = max(self.cluster.peak, sum(t.running for t in self.cluster.begun))
         if self.machine.problem:
@@ -96,7 +96,7 @@ class ScriptedTask:
             return TaskUpdate(info=self._info(), status=outcome)
         self.status = 1 if outcome == "infra" else self.status
         cause = Cause(kind="machine", line="it went bad") if outcome == "infra" else None
-        evidence = {"task": self.cluster.begun.index(self), "devices": self.order.devices}
+        evidence = {"task": self.cluster.begun.index(self), "devices": self.spec.devices}
         result = Result(
             nodeid=case.name, suite="s", outcome=outcome, cause=cause, evidence=evidence
         )
@@ -142,17 +142,17 @@ class ScriptedCluster:
         self.outcomes = {name: result.outcome.value for name, result in self.results.items()}
         return judge(runs, gate=True)
 
-    def members(self):
+    def ray_nodes(self):
         return [
-            Member(m.name, m.name, {self.resource: m.offered}) for m in self.machines if m.alive
+            RayNode(m.name, m.name, {self.resource: m.offered}) for m in self.machines if m.alive
         ]
 
-    def ask(self, node_id, function, order=None):
-        if order is None:
+    def ask(self, node_id, function, spec=None):
+        if spec is None:
             return lambda: function()
         task = ScriptedTask(self, 0, [node_id])
         task.place()
-        return lambda: replace(task.begin(order), status=0)
+        return lambda: replace(task.begin(spec), status=0)
 
     def request(self, resource, count, node_ids):
         return ScriptedTask(self, count, node_ids)

@@ -9,7 +9,7 @@ from vhil.fleet.messages import Lost
 
 @pytest.fixture
 def fleet(tmp_path, monkeypatch):
-    monkeypatch.setattr(dispatch, "_ROLL_CALL_SECONDS", 0)
+    monkeypatch.setattr(dispatch, "_LIVENESS_CHECK_SECONDS", 0)
     monkeypatch.setattr(survey, "make_probe", lambda: dict)
     return lambda *args, **options: ScriptedCluster(tmp_path, *args, **options)
 

@@ -10,7 +10,7 @@ from vhil.cli.main import main
 from vhil.core.errors import UsageError
 from vhil.core.locations import SUITES
 from vhil.core.records import RunInfo
-from vhil.fleet import outbox
+from vhil.fleet import folder_tail
 from vhil.fleet import suite_bundle as bundle
 from vhil.fleet.address import parse_address
 from vhil.fleet.collector import ResultCollector
@@ -108,25 +108,25 @@ def test_a_suite_that_is_too_large_is_refused(tmp_path):
 
 
 def test_logs_arrive_whole_in_pieces_and_when_rewritten(tmp_path, monkeypatch):
-    monkeypatch.setattr(outbox, "_MOST_BYTES_AT_ONCE", 7)
+    monkeypatch.setattr(folder_tail, "_MOST_BYTES_AT_ONCE", 7)
     log = tmp_path / "node" / "logs" / "test" / "engine.log"
     log.parent.mkdir(parents=True)
-    box, here = outbox.Outbox(tmp_path / "node"), tmp_path / "here"
+    tail, here = folder_tail.RunFolderTail(tmp_path / "node"), tmp_path / "here"
     collector = ResultCollector(here, RunInfo(target="t"), here / "logs", mailbox=None)
 
     for content in (b"", b"a first line\n", b"a first line\n\xff and more", b"anew"):
         log.write_bytes(content)
         caught_up = False
         while not caught_up:
-            pieces, caught_up = box.logs()
+            pieces, caught_up = tail.logs()
             collector.store_logs("a/1", pieces)
         assert (tmp_path / "here/logs/a/1/test/engine.log").read_bytes() == content
 
 
 def test_half_a_result_waits_for_its_end(tmp_path):
-    box, journal = outbox.Outbox(tmp_path), tmp_path / "results.jsonl"
+    tail, journal = folder_tail.RunFolderTail(tmp_path), tmp_path / "results.jsonl"
 
     journal.write_bytes(b"one\ntw")
-    assert box.results() == [b"one"]
+    assert tail.results() == [b"one"]
     journal.write_bytes(b"one\ntwo\n")
-    assert box.results() == [b"two"]
+    assert tail.results() == [b"two"]

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from vhil.fleet.jobs import Site
+from vhil.fleet.jobs import TargetNode
 
 
 @dataclass
@@ -19,64 +19,70 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Lane:
-    """One kind of request: `size` devices, `fewest` of them healthy, on any of `nodes`."""
+class ResourceShape:
+    """One kind of request: `size` devices, `fewest` of them healthy, on any of `node_ids`."""
 
     size: int
     fewest: int
-    nodes: frozenset[str]
+    node_ids: frozenset[str]
 
 
-def batches(sites: Mapping[str, Site], durations: Mapping[str, float]) -> list[Batch]:
+def batches(nodes: Mapping[str, TargetNode], durations: Mapping[str, float]) -> list[Batch]:
     """The longest first where durations are known, and else in the plan's order."""
     able: dict[str, set[str]] = {}
-    for site in sites.values():
-        for entry in site.entries:
-            if entry.capable and entry.fewest_devices <= len(site.info.devices):
-                able.setdefault(entry.nodeid, set()).add(site.id)
+    for node in nodes.values():
+        for entry in node.entries:
+            if entry.capable and entry.fewest_devices <= len(node.info.devices):
+                able.setdefault(entry.nodeid, set()).add(node.id)
     found: dict[object, Batch] = {}
-    for entry in next(iter(sites.values())).entries:
+    for entry in next(iter(nodes.values())).entries:
         # Where every node would skip a test, any task may say so.
         counts = (entry.fewest_devices, entry.most_devices) if entry.nodeid in able else (1, 1)
-        nodes = frozenset(able.get(entry.nodeid, sites))
-        batch = found.setdefault((entry.group, counts, nodes), Batch([], *counts, nodes))
+        node_ids = frozenset(able.get(entry.nodeid, nodes))
+        batch = found.setdefault((entry.group, counts, node_ids), Batch([], *counts, node_ids))
         batch.tests.append(entry.nodeid)
     return sorted(found.values(), key=lambda b: -sum(durations.get(test, 0) for test in b.tests))
 
 
 class Backlog:
-    def __init__(self, sites: Mapping[str, Site]) -> None:
-        """After a node is taken out of `sites`, call `refile`."""
-        self._sites = sites
-        self.lanes: dict[Lane, deque[Batch]] = {}
+    def __init__(self, nodes: Mapping[str, TargetNode]) -> None:
+        """After a node is taken out of `nodes`, call `refile`."""
+        self._nodes = nodes
+        self.queues: dict[ResourceShape, deque[Batch]] = {}
         """None is empty."""
         self.stranded: list[Batch] = []
         """No node can hold these."""
 
     def add(self, batch: Batch, first: bool = False) -> None:
-        sites = [site for site in self._sites.values() if site.id in batch.able]
-        sites = [site for site in sites if site.can_hold(batch.fewest, batch.fewest)]
-        if not sites:
+        nodes = [node for node in self._nodes.values() if node.id in batch.able]
+        nodes = [node for node in nodes if node.can_hold(batch.fewest, batch.fewest)]
+        if not nodes:
             self.stranded.append(batch)
             return
-        size = min(batch.most, max(site.room for site in sites))
-        lane = Lane(size, batch.fewest, frozenset(site.id for site in sites if site.room >= size))
-        waiting = self.lanes.setdefault(lane, deque())
+        size = min(batch.most, max(node.room for node in nodes))
+        shape = ResourceShape(
+            size, batch.fewest, frozenset(node.id for node in nodes if node.room >= size)
+        )
+        waiting = self.queues.setdefault(shape, deque())
         waiting.insert(0 if first else len(waiting), batch)
 
     def refile(self) -> None:
-        lanes, self.lanes = self.lanes, {}
-        for waiting in lanes.values():
+        queues, self.queues = self.queues, {}
+        for waiting in queues.values():
             for batch in waiting:
                 self.add(batch)
 
-    def lane_for(self, node: str, size: int, healthy: int) -> Lane | None:
+    def shape_for(self, node_id: str, size: int, healthy: int) -> ResourceShape | None:
         """Of those that such a task can serve, the one that fewest other nodes can."""
-        served = (n for n in self.lanes if n.size == size and n.fewest <= healthy)
-        return min((n for n in served if node in n.nodes), key=lambda n: len(n.nodes), default=None)
+        served = (shape for shape in self.queues if shape.size == size and shape.fewest <= healthy)
+        return min(
+            (shape for shape in served if node_id in shape.node_ids),
+            key=lambda shape: len(shape.node_ids),
+            default=None,
+        )
 
-    def take(self, lane: Lane) -> Batch:
-        batch = self.lanes[lane].popleft()
-        if not self.lanes[lane]:
-            del self.lanes[lane]
+    def take(self, shape: ResourceShape) -> Batch:
+        batch = self.queues[shape].popleft()
+        if not self.queues[shape]:
+            del self.queues[shape]
         return batch

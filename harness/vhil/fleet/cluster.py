@@ -20,7 +20,7 @@ _NODE_ID = "ray.io/node-id"
 
 
 @dataclass(frozen=True)
-class Member:
+class RayNode:
     """A live node, as Ray lists it."""
 
     id: str
@@ -41,18 +41,18 @@ class Cluster:
         self._ray = ray
         self._task_class = ray.remote(NodeRunner)
 
-    def members(self) -> list[Member]:
+    def ray_nodes(self) -> list[RayNode]:
         nodes = [node for node in self._ray.nodes() if node["Alive"]]
         names = [_name(node) for node in nodes]
-        members = [
-            Member(
+        ray_nodes = [
+            RayNode(
                 node["NodeID"],
                 name if names.count(name) == 1 else f"{name}-{node['NodeID'][:6]}",
                 node["Resources"],
             )
             for node, name in zip(nodes, names, strict=True)
         ]
-        return sorted(members, key=lambda member: member.name)
+        return sorted(ray_nodes, key=lambda ray_node: ray_node.name)
 
     def ask(self, node_id: str, function: Callable[..., Any], *args: Any) -> Any:
         """The call holds no resource, so a busy node answers it at once."""

@@ -74,7 +74,7 @@ class ResultCollector:
                     if line.startswith(_NOTICE):
                         self.say(f"{task}: {line.removeprefix(_NOTICE)}")
 
-    def last_words(self, task: str) -> str:
+    def log_tail(self, task: str) -> str:
         log = self.logs_of(task) / PYTEST_LOG
         text = log.read_text(errors="replace").strip() if log.exists() else ""
         return "\n".join(text.splitlines()[-_LAST_LINES:])

@@ -9,36 +9,39 @@ from vhil.fleet.target_scheduler import TargetScheduler
 from vhil.fleet.task_handle import State
 
 _TICK_SECONDS = 0.25
-_ROLL_CALL_SECONDS = 2.0
+_LIVENESS_CHECK_SECONDS = 2.0
 
 
 def dispatch(cluster: Cluster, jobs: Sequence[Job], most_tasks: int | None) -> None:
     schedulers = [TargetScheduler(cluster, job) for job in jobs if not job.finished]
-    next_roll_call = 0.0
+    next_liveness_check = 0.0
     while schedulers := [scheduler for scheduler in schedulers if not scheduler.job.finished]:
-        if time.monotonic() > next_roll_call:
-            alive = {member.id for member in cluster.members()}
+        if time.monotonic() > next_liveness_check:
+            alive = {ray_node.id for ray_node in cluster.ray_nodes()}
             for scheduler in schedulers:
                 scheduler.keep_only(alive)
-            next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+            next_liveness_check = time.monotonic() + _LIVENESS_CHECK_SECONDS
         handles = [handle for scheduler in schedulers for handle in scheduler.handles]
         for scheduler in schedulers:
-            scheduler.tend(handles)
+            scheduler.step(handles)
             collector = scheduler.job.collector
             if all(job.drained for job in jobs if job.collector is collector):
                 collector.finish()
         _request(schedulers, most_tasks)
         calls = {
-            s.call: s for scheduler in schedulers for s in scheduler.handles if s.call is not None
+            handle.call: handle
+            for scheduler in schedulers
+            for handle in scheduler.handles
+            if handle.call is not None
         }
         for call, answer in cluster.answers(calls, _TICK_SECONDS).items():
-            calls[call].hear(answer)
+            calls[call].on_answer(answer)
 
 
 def _request(schedulers: Sequence[TargetScheduler], most_tasks: int | None) -> None:
     """The largest first, while whole nodes are free."""
-    wanted = [(lane, scheduler) for scheduler in schedulers for lane in scheduler.wanted()]
-    wanted.sort(key=lambda each: (-each[0].size, len(each[0].nodes)))
+    wanted = [(shape, scheduler) for scheduler in schedulers for shape in scheduler.wanted()]
+    wanted.sort(key=lambda each: (-each[0].size, len(each[0].node_ids)))
     if most_tasks is not None:
         active = sum(
             handle.state is not State.PARKED
@@ -46,5 +49,5 @@ def _request(schedulers: Sequence[TargetScheduler], most_tasks: int | None) -> N
             for handle in scheduler.handles
         )
         wanted = wanted[: max(0, most_tasks - active)]
-    for lane, scheduler in wanted:
-        scheduler.request(lane)
+    for shape, scheduler in wanted:
+        scheduler.request(shape)

@@ -30,7 +30,7 @@ def _serve(channel: Connection) -> int:
     try:
         cluster = _join(channel.recv())
         try:
-            resources = {name for member in cluster.members() for name in member.resources}
+            resources = {name for ray_node in cluster.ray_nodes() for name in ray_node.resources}
             channel.send(resources)
             jobs, most_tasks = channel.recv()
             for job in jobs:

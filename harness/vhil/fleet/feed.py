@@ -25,10 +25,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(Feed(), "vhil-feed")
+    config.pluginmanager.register(RemoteTestLoop(), "vhil-feed")
 
 
-class Feed:
+class RemoteTestLoop:
     def __init__(self) -> None:
         self._machine_failed = False
 

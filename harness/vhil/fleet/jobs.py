@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from vhil.core.records import DeviceRecord, RunInfo
 from vhil.fleet.collector import ResultCollector
-from vhil.fleet.messages import Entry, Order, SuiteBundle
+from vhil.fleet.messages import Entry, LaunchSpec, SuiteBundle
 from vhil.profiles.schema import Limits
 from vhil.run.settings import Settings
 
@@ -13,7 +13,7 @@ SILENCE_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class Site:
+class TargetNode:
     """A node, as one target finds it."""
 
     id: str
@@ -45,7 +45,7 @@ class Job:
     settings: Settings
     bundle: SuiteBundle
     collector: ResultCollector
-    sites: dict[str, Site] = field(default_factory=dict)
+    nodes: dict[str, TargetNode] = field(default_factory=dict)
     """By id, the nodes that can take tests."""
     entries: list[Entry] = field(default_factory=list)
     """The plan, as the first of them sees it."""
@@ -58,7 +58,7 @@ class Job:
     def finished(self) -> bool:
         return self.drained or self.collector.info.finished is not None
 
-    def order(self, devices: int = 1, granted: list[str] | None = None) -> Order:
+    def launch_spec(self, devices: int = 1, granted: list[str] | None = None) -> LaunchSpec:
         # The driver takes the shard, from all the target's jobs together.
         settings = self.settings.model_copy(update={"granted": granted, "shard": (1, 1)})
-        return Order(self.target, settings.encode().decode(), self.bundle, devices)
+        return LaunchSpec(self.target, settings.encode().decode(), self.bundle, devices)

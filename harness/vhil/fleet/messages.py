@@ -22,7 +22,7 @@ class SuiteBundle:
 
 
 @dataclass(frozen=True)
-class Order:
+class LaunchSpec:
     """Starts a task's pytest."""
 
     target: str

@@ -10,16 +10,16 @@ from collections.abc import Iterable
 from io import FileIO
 from pathlib import Path
 
+from vhil.fleet.folder_tail import RunFolderTail
 from vhil.fleet.messages import (
     MANIFEST_FILE,
     PYTEST_LOG,
     SETTINGS_FILE,
     Entry,
-    Order,
+    LaunchSpec,
     Placement,
     TaskUpdate,
 )
-from vhil.fleet.outbox import Outbox
 from vhil.fleet.suite_bundle import unpack
 from vhil.run.pytest_command import TERSE, pytest_command, pytest_environment
 
@@ -41,17 +41,17 @@ class NodeRunner:
         ids = context.get_accelerator_ids().get(resource, [])
         return Placement(context.get_node_id(), in_order(ids))
 
-    def begin(self, order: Order) -> TaskUpdate:
+    def begin(self, spec: LaunchSpec) -> TaskUpdate:
         top = Path(tempfile.mkdtemp(prefix="vhil-task-")).resolve()
         self._keeps_folder = _remove_when_closed(top)
-        working_folder, paths = unpack(order.bundle, top / "files")
-        self._folder = top / "run" / order.target
-        config = order.bundle.config_file
+        working_folder, paths = unpack(spec.bundle, top / "files")
+        self._folder = top / "run" / spec.target
+        config = spec.bundle.config_file
         config_file = Path(f"{top}/files{config}") if config else None
         places = {"report_dir": str(top / "run"), "logs": str(self._folder / "logs")}
-        (top / SETTINGS_FILE).write_text(json.dumps(json.loads(order.settings) | places))
+        (top / SETTINGS_FILE).write_text(json.dumps(json.loads(spec.settings) | places))
         (self._folder / "logs").mkdir(parents=True)
-        self._outbox = Outbox(self._folder)
+        self._tail = RunFolderTail(self._folder)
         self._unsent: list[bytes] = []
         self._ready = False
         self._info = b""
@@ -59,10 +59,10 @@ class NodeRunner:
         theirs, ours = os.pipe()
         self._feed = os.fdopen(ours, "w")
         arguments = [
-            *("-p", "vhil.fleet.feed", f"--vhil-feed={theirs}", f"--vhil-devices={order.devices}"),
+            *("-p", "vhil.fleet.feed", f"--vhil-feed={theirs}", f"--vhil-devices={spec.devices}"),
             *TERSE,
             *paths,
-            *order.bundle.pytest_arguments,
+            *spec.bundle.pytest_arguments,
             *("-n", "0"),
         ]
         with (self._folder / "logs" / PYTEST_LOG).open("ab") as log:
@@ -96,14 +96,14 @@ class NodeRunner:
             # In this order, nothing that pytest wrote before it ended is missed.
             status = self._pytest.poll()
             newly_ready = not self._ready and manifest.exists()
-            results = self._outbox.results()
+            results = self._tail.results()
             self._unsent += results
             if status is not None or newly_ready or self._unsent or time.monotonic() > deadline:
                 break
             time.sleep(_POLL_SECONDS)
         if status not in (None, 0, 1) or any(map(_has_failed, results)):
             time.sleep(_OUTLIVE_SECONDS)
-        logs, caught_up = self._outbox.logs()
+        logs, caught_up = self._tail.logs()
         if not caught_up:
             return TaskUpdate(logs)
         update, self._unsent = TaskUpdate(logs, self._unsent, status=status), []
@@ -117,10 +117,10 @@ class NodeRunner:
         return update
 
 
-def plan_only(order: Order) -> TaskUpdate:
-    """All the update of a pytest that is dealt no test."""
+def plan_only(spec: LaunchSpec) -> TaskUpdate:
+    """Runs a pytest that is given no test, and merges its updates into one."""
     task = NodeRunner()
-    update = task.begin(order)
+    update = task.begin(spec)
     while update.status is None:
         later = task.finish()
         update.logs += later.logs

@@ -10,7 +10,7 @@ import pytest
 from vhil.core.errors import ExitCode
 from vhil.core.records import Cause, DeviceRecord, Outcome, Result, RunInfo
 from vhil.core.text import one_line
-from vhil.fleet.backlog import Backlog, Batch, Lane
+from vhil.fleet.backlog import Backlog, Batch, ResourceShape
 from vhil.fleet.cluster import Cluster
 from vhil.fleet.jobs import SILENCE_SECONDS, Job, count_usable
 from vhil.fleet.messages import PYTEST_LOG, Lost, Placement, TaskUpdate
@@ -38,37 +38,37 @@ WORKING = (State.STARTING, State.READY, State.CLOSING)
 
 
 class TaskHandle:
-    def __init__(self, cluster: Cluster, job: Job, backlog: Backlog, lane: Lane) -> None:
-        self.job, self.lane = job, lane
+    def __init__(self, cluster: Cluster, job: Job, backlog: Backlog, shape: ResourceShape) -> None:
+        self.job, self.shape = job, shape
         self.state = State.REQUESTED
-        self.node = ""
+        self.node_id = ""
         self.call: Any = None
         """The one that awaits its answer."""
         self.batch: Batch | None = None
         """Its tests are those that have no result yet."""
         self.fault = ""
-        self.false_start = ""
+        self.start_failure = ""
         """Why it ended before it was ready for a test."""
         self.halts_the_job = False
         self._cluster, self._backlog, self._collector = cluster, backlog, job.collector
         self._node_name = self._name = ""
         self._granted: list[str] | None = None
-        self._healthy = lane.size
+        self._healthy = shape.size
         self._unsettled: list[Result] = []
         self._saw_a_failure = False
-        self._task = cluster.request(job.resource, lane.size, lane.nodes)
+        self._task = cluster.request(job.resource, shape.size, shape.node_ids)
         self._ask("locate", job.resource)
 
-    def serves(self, lane: Lane) -> bool:
+    def serves(self, shape: ResourceShape) -> bool:
         if self.state is State.REQUESTED:
-            return lane == self.lane
-        return lane.size == self.lane.size and self.node in lane.nodes
+            return shape == self.shape
+        return shape.size == self.shape.size and self.node_id in shape.node_ids
 
     def advance(self, room_on_node: bool) -> None:
         """Makes the next call, unless the last is unanswered."""
-        lanes = self._backlog.lanes
+        queues = self._backlog.queues
         if self.state is State.REQUESTED:
-            if self.lane not in lanes:
+            if self.shape not in queues:
                 self.end()
         elif self.state is State.PARKED or self.state is State.ENDED:
             pass
@@ -76,21 +76,21 @@ class TaskHandle:
             if time.monotonic() - self._asked > SILENCE_SECONDS:
                 self.lose(f"it gave no answer in {SILENCE_SECONDS:g} s")
         elif self.state is State.PLACED:
-            if not self._next_lane():
+            if not self._next_shape():
                 self.end()
             elif room_on_node:
                 self.state = State.STARTING
-                self._ask("begin", self.job.order(self._healthy, self._granted))
+                self._ask("begin", self.job.launch_spec(self._healthy, self._granted))
         elif self.state is not State.READY or self.batch:
             self._ask("update")
-        elif not self.fault and (lane := self._next_lane()):
-            self.batch = self._backlog.take(lane)
+        elif not self.fault and (shape := self._next_shape()):
+            self.batch = self._backlog.take(shape)
             self._ask("run", list(self.batch.tests))
         else:
             self.state = State.CLOSING
             self._ask("finish")
 
-    def hear(self, answer: Placement | TaskUpdate | Lost) -> None:
+    def on_answer(self, answer: Placement | TaskUpdate | Lost) -> None:
         self.call = None
         if isinstance(answer, Lost):
             self.lose(answer.reason)
@@ -101,8 +101,8 @@ class TaskHandle:
 
     def lose(self, reason: str) -> None:
         if self.state in (State.REQUESTED, State.STARTING):
-            self.false_start = reason
-        if self.node:
+            self.start_failure = reason
+        if self.node_id:
             self._collector.warn(f"lost the task {self._name}: {reason}")
         if self.batch:
             for failure in self._unsettled:
@@ -113,7 +113,7 @@ class TaskHandle:
         self.end()
 
     def end(self) -> None:
-        self._hand_back()
+        self._requeue()
         self._cluster.end(self._task)
         self.state, self.call = State.ENDED, None
 
@@ -121,20 +121,20 @@ class TaskHandle:
         self.call = self._cluster.call(self._task, method, *args)
         self._asked = time.monotonic()
 
-    def _next_lane(self) -> Lane | None:
-        return self._backlog.lane_for(self.node, self.lane.size, self._healthy)
+    def _next_shape(self) -> ResourceShape | None:
+        return self._backlog.shape_for(self.node_id, self.shape.size, self._healthy)
 
     def _place(self, placement: Placement) -> None:
-        site, ids = self.job.sites.get(placement.node_id), placement.device_ids
-        if site is None:
+        node, ids = self.job.nodes.get(placement.node_id), placement.device_ids
+        if node is None:
             self.end()
             return
-        self.state, self.node, self._node_name = State.PLACED, site.id, site.name
-        self._name = f"{site.name}/{next(_numbers)}"
-        devices = [d for d in site.info.devices if not ids or any(_is(d, each) for each in ids)]
+        self.state, self.node_id, self._node_name = State.PLACED, node.id, node.name
+        self._name = f"{node.name}/{next(_numbers)}"
+        devices = [d for d in node.info.devices if not ids or any(_is(d, each) for each in ids)]
         self._granted = [device.uid for device in devices] if ids else None
-        self._healthy = min(self.lane.size, count_usable(devices))
-        if self._healthy < self.lane.fewest:
+        self._healthy = min(self.shape.size, count_usable(devices))
+        if self._healthy < self.shape.fewest:
             given = f"{self.job.resource} {', '.join(ids)}"
             self._park(f"Ray gave it {given}, of which {self._healthy} are present and healthy")
 
@@ -164,17 +164,17 @@ class TaskHandle:
         if result.outcome is Outcome.INFRA:
             self.fault = result.cause.line if result.cause else "a fault of the machine"
             self._try_again(result, _MOST_ATTEMPTS_ON_FAULTS)
-            self._hand_back()
+            self._requeue()
         else:
             self._collector.record(result)
-            self._tick_off(result.nodeid)
+            self._mark_done(result.nodeid)
 
     def _try_again(self, result: Result, most_attempts: int) -> None:
         if self._collector.hold(result) >= most_attempts:
             self._collector.settle(result.nodeid)
-            self._tick_off(result.nodeid)
+            self._mark_done(result.nodeid)
 
-    def _tick_off(self, nodeid: str) -> None:
+    def _mark_done(self, nodeid: str) -> None:
         if self.batch and nodeid in self.batch.tests:
             self.batch.tests.remove(nodeid)
             self.batch = self.batch if self.batch.tests else None
@@ -193,7 +193,7 @@ class TaskHandle:
             self._park(self.fault or (unfit[0].message if unfit else "its disk is full"))
             return
         if self.state is State.STARTING:
-            self.false_start = f"{ending}: {self._collector.last_words(self._name)}"
+            self.start_failure = f"{ending}: {self._collector.log_tail(self._name)}"
         elif (
             status == pytest.ExitCode.TESTS_FAILED
             and self._saw_a_failure
@@ -205,7 +205,7 @@ class TaskHandle:
             crash = Cause(kind="crash", line=f"{ending} while it ran this test")
             result = self._cut_short(Outcome.FAILED, crash)
             self._collector.record(result)
-            self._tick_off(result.nodeid)
+            self._mark_done(result.nodeid)
         elif status != pytest.ExitCode.OK:
             self._collector.problem(f"on {self._name}, {ending}", ExitCode.REGRESSION)
         self.end()
@@ -228,11 +228,11 @@ class TaskHandle:
         )
 
     def _park(self, fault: str) -> None:
-        self._hand_back()
+        self._requeue()
         self.state, self.fault = State.PARKED, fault
         self._collector.warn(f"the task {self._name} takes no more tests: {one_line(fault)}")
 
-    def _hand_back(self) -> None:
+    def _requeue(self) -> None:
         if self.batch:
             self._backlog.add(self.batch, first=True)
             self.batch = None

@@ -9,7 +9,7 @@ from vhil.fleet.messages import LogPiece
 _MOST_BYTES_AT_ONCE = 8 << 20
 
 
-class Outbox:
+class RunFolderTail:
     def __init__(self, target_folder: Path) -> None:
         self._journal = target_folder / "results.jsonl"
         self._logs = target_folder / "logs"
