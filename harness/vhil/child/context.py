@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vhil.core.device_plugin import Device
 from vhil.core.device_worker import DeviceWorker
+from vhil.core.errors import UsageError
 
 # In the environment, so that the workers which vLLM spawns have it too.
 CONTEXT_VARIABLE = "VHIL_CONTEXT"
@@ -33,6 +34,10 @@ class Context:
 
 @functools.cache
 def current() -> Context:
+    if CONTEXT_VARIABLE not in os.environ:
+        raise UsageError(
+            "child_context() works only in a workload. A test has the `target` fixture."
+        )
     fields = json.loads(os.environ[CONTEXT_VARIABLE])
     return Context(
         worker_class=fields["worker_class"],

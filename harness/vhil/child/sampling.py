@@ -30,10 +30,14 @@ class SampledRequest:
 
     async def result(self, tokens: int | None) -> list[Completion]:
         def has_enough() -> bool:
-            return bool(tokens and any(len(a.tokens) >= tokens for a in self._answers.values()))
+            longest = max((len(answer.tokens) for answer in self._answers.values()), default=0)
+            return tokens is not None and longest >= tokens
 
-        while not (self._finished or has_enough()):
-            output = await self._outputs.get()
+        while not self._finished:
+            if not (output := self._outputs.get_nowait()):
+                if has_enough():
+                    break
+                output = await self._outputs.get()
             self._finished = output.finished
             for answer in output.outputs:
                 self._answers[answer.index] = Completion(

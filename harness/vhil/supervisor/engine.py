@@ -43,7 +43,7 @@ def specify(
         if f"{name}_size" in options:
             options[name] = options.pop(f"{name}_size")
     own = {name: options.pop(name) for name in _OWN_OPTIONS if name in options}
-    if own.get("prepare"):
+    if own.get("prepare") is not None:
         own["prepare"] = workload_call(own["prepare"], test_folder, (), {})
     profile = supervisor.target.profile
     from_profile = profile.engine.keys() - options.keys()
@@ -179,7 +179,7 @@ class Engine:
         return self._call(LiveEngine.send, list(prompt), sampling, rank)
 
     def result(self, request: str, tokens: int | None = None) -> list[Completion]:
-        """Waits for the request to end, or only until one of its answers has that many `tokens`."""
+        """Its answers so far, once it has ended or one of them has that many `tokens`."""
         __tracebackhide__ = True
         return self._call(LiveEngine.result, request, tokens)
 

@@ -1,0 +1,224 @@
+"""The engines that scenarios run on."""
+
+import random
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+FEATURES = (
+    *("chunked", "small_cache", "prefix_caching", "lora", "speculation"),
+    *("async", "graphs", "tp", "dp", "ep"),
+)
+# Settings of the scheduler and the output processor that are tried, but not in every pair.
+EXTRAS = (
+    "priority",
+    "stream_interval",
+    "partial_prefills",
+    "fp64_gumbel",
+    "spare_lora_slots",
+    "lora_head",
+)
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
+CAPABILITY_FOR = {"async": "async_scheduling", "graphs": "graphs", "ep": "expert_parallel"}
+# vLLM refuses async scheduling beside its n-gram proposer, which reads tokens on the host.
+NEVER_TOGETHER = {"async", "speculation"}
+
+# What must happen on an engine with these features, or it has not tested them.
+_EVIDENCE = {
+    "logprobs": set(),
+    "chunks": {"chunked"},
+    "preemptions": {"small_cache"},
+    "evictions": {"small_cache", "prefix_caching"},
+    "cache_hits": {"prefix_caching"},
+    "accepted_drafts": {"speculation"},
+    "rejected_drafts": {"speculation"},
+    "adapter_tokens": {"lora"},
+}
+
+_SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
+MODELS: dict[str, dict[str, Any]] = {
+    "dense": {**_SHAPE, "model_type": "llama", "attention_bias": True},
+    "window": {
+        **_SHAPE,
+        "model_type": "gemma3_text",
+        "head_dim": 128,
+        "sliding_window": 40,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "moe": {
+        **_SHAPE,
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "moe_intermediate_size": 256,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": True,
+    },
+}
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_MLP = ["gate_proj", "up_proj", "down_proj"]
+# Each is a rank, an alpha and the modules. Some fill only a part of a fused projection.
+ADAPTERS = [
+    (8, 16, [*_ATTENTION, *_MLP]),
+    (16, 16, ["q_proj", "v_proj", "up_proj"]),
+    (4, 2, ["k_proj", "o_proj", "gate_proj", "lm_head"]),
+    (8, 8, ["v_proj", "down_proj"]),
+]
+MOST_SEQUENCES = 8
+_BLOCKS_A_SEQUENCE = 5
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str
+    logprobs_mode: str
+    features: frozenset[str]
+    scenarios: int = 0
+    """How many it plays before a merge."""
+    block_size: int = 32
+
+    def __contains__(self, feature: str) -> bool:
+        return feature in self.features
+
+    def on(self, capabilities: Collection[str], block_size: int) -> "Config":
+        """Without the features that such a target lacks."""
+        lacking = {name for name, need in CAPABILITY_FOR.items() if need not in capabilities}
+        return replace(self, features=self.features - lacking, block_size=block_size)
+
+    @property
+    def devices(self) -> int:
+        return (1 + ("tp" in self)) * (1 + ("dp" in self))
+
+    @property
+    def lockstep(self) -> bool:
+        """Data-parallel ranks keep step with each other, so they run freely."""
+        return "dp" not in self
+
+    @property
+    def length(self) -> int:
+        return _BLOCKS_A_SEQUENCE * self.block_size
+
+    @property
+    def budget(self) -> int:
+        """Tokens a step. With speculation, so few that three requests' drafts take them all."""
+        if "chunked" not in self:
+            return 2 * self.length
+        if "speculation" in self:
+            # With LoRA, vLLM wants room for every request's drafts.
+            return 5 * MOST_SEQUENCES + 1 if "lora" in self else 13
+        return self.block_size * 3 // 4 + 1
+
+    @property
+    def evidence(self) -> list[str]:
+        return [what for what, features in _EVIDENCE.items() if self.features >= features]
+
+    @property
+    def lora_slots(self) -> int:
+        return len(ADAPTERS) + 1 if "spare_lora_slots" in self else 2
+
+    @property
+    def adapters(self) -> list[tuple[int, int, list[str]]]:
+        """Each has only the modules that take an adapter here, which no expert does."""
+        fit = _ATTENTION + _MLP * (self.model != "moe") + ["lm_head"] * ("lora_head" in self)
+        fitted = [(rank, alpha, [m for m in fit if m in some]) for rank, alpha, some in ADAPTERS]
+        return fitted if "lora" in self else []
+
+    def arguments(self) -> dict[str, Any]:
+        """vLLM's own, but for graphs."""
+        groups = 2 if self.model == "window" else 1
+        blocks = groups * (_BLOCKS_A_SEQUENCE + 2) + 1 if "small_cache" in self else 400
+        arguments: dict[str, Any] = {
+            "tensor_parallel_size": 1 + ("tp" in self),
+            "data_parallel_size": 1 + ("dp" in self),
+            "enable_expert_parallel": "ep" in self,
+            "block_size": self.block_size,
+            "num_gpu_blocks_override": blocks,
+            "max_model_len": self.length,
+            "max_num_seqs": MOST_SEQUENCES,
+            "max_num_batched_tokens": self.budget,
+            "enable_chunked_prefill": "chunked" in self,
+            "enable_prefix_caching": "prefix_caching" in self,
+            "async_scheduling": "async" in self,
+            "logprobs_mode": self.logprobs_mode,
+            "max_logprobs": -1,
+        }
+        if "lora" in self:
+            arguments |= {"enable_lora": True, "max_lora_rank": 16}
+            arguments |= {"max_loras": self.lora_slots, "max_cpu_loras": self.lora_slots + 1}
+            if "lora_head" not in self:
+                mlp = ["gate_up_proj", "down_proj"] * (self.model != "moe")
+                arguments["lora_target_modules"] = ["qkv_proj", "o_proj", *mlp]
+        if "speculation" in self:
+            lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+            drafts = {"method": "ngram", "num_speculative_tokens": 4, **lookup}
+            arguments["speculative_config"] = drafts
+        if "fp64_gumbel" in self:
+            arguments["use_fp64_gumbel"] = True
+        if "priority" in self:
+            arguments["scheduling_policy"] = "priority"
+        if "stream_interval" in self:
+            arguments["stream_interval"] = 3
+        if "partial_prefills" in self and "chunked" in self:
+            arguments["long_prefill_token_threshold"] = self.budget // 2
+        return arguments
+
+
+def config(words: str, scenarios: int = 0) -> Config:
+    """A model, a log-probability mode and features."""
+    model, mode, *features = words.split()
+    return Config(model, mode, frozenset(features), scenarios)
+
+
+def random_config(choices: random.Random, devices: int) -> Config:
+    features = {name for name in (*FEATURES, *EXTRAS) if choices.random() < 0.5}
+    # Several ranks are slow, so they come up less often.
+    ranks = [names for names in (set(), {"tp"}, {"dp"}, {"tp", "dp"}) if 2 ** len(names) <= devices]
+    features = features - {"tp", "dp"} | choices.choice([set(), set(), *ranks])
+    if features >= NEVER_TOGETHER:
+        features.remove(choices.choice(sorted(NEVER_TOGETHER)))
+    model = choices.choice(sorted(MODELS))
+    if model != "moe" or not features & {"tp", "dp"}:
+        features.discard("ep")
+    if model != "dense" or "lora" not in features:
+        features.discard("lora_head")
+    return Config(model, choices.choice(LOGPROBS_MODES), frozenset(features))
+
+
+# Every two features are on together somewhere, and each with each mode.
+PREMERGE = {
+    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 24),
+    "adapters": config(
+        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 24
+    ),
+    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 24),
+    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 16),
+    "window": config(
+        "window processed_logprobs chunked small_cache prefix_caching "
+        "stream_interval partial_prefills",
+        16,
+    ),
+    "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 3),
+    "tp-processed_logprobs": config(
+        "dense processed_logprobs tp chunked speculation graphs partial_prefills", 3
+    ),
+    "tp-raw_logits": config(
+        "dense raw_logits tp chunked small_cache prefix_caching lora speculation graphs lora_head",
+        3,
+    ),
+    "tp-processed_logits": config("moe processed_logits tp ep speculation graphs", 3),
+    "dp-raw_logprobs": config("dense raw_logprobs dp speculation lora graphs spare_lora_slots", 3),
+    "dp-processed_logprobs": config("moe processed_logprobs dp ep chunked prefix_caching", 3),
+    "dp-raw_logits": config("moe raw_logits dp ep async", 3),
+    "dp-processed_logits": config(
+        "dense processed_logits dp chunked small_cache prefix_caching lora async", 3
+    ),
+    "tp-dp": config("moe raw_logprobs tp dp ep chunked prefix_caching graphs", 3),
+}

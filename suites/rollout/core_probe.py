@@ -1,0 +1,124 @@
+"""Has vLLM's engine core step on request, and say what it scheduled. It changes no decision.
+
+A failure's script holds this file, so it imports nothing of vhil's.
+"""
+
+import contextlib
+from concurrent.futures import Future
+from typing import Any
+
+
+def attach_probe(core_class: Any) -> None:
+    """Adds utility calls to `EngineCoreProc`. Until `probe_start`, the core runs as ever."""
+    run_step = core_class._process_engine_step
+
+    def step_when_asked(core: Any) -> Any:
+        probe = getattr(core, "probe", None)
+        if not (probe and probe.lockstep):
+            return run_step(core)
+        asked, probe.asked = probe.asked, None
+        if asked is None:
+            core._handle_client_request(*core.input_queue.get())
+            return False
+        try:
+            executed = run_step(core)
+        except Exception as error:
+            asked.set_exception(error)
+            return False
+        asked.set_result(probe.report())
+        return executed
+
+    def start(core: Any, lockstep: bool, seed: int) -> None:
+        core.probe = getattr(core, "probe", None) or Probe(core)
+        core.probe.lockstep = lockstep
+        core.collective_rpc(_seed_worker, args=(16 * seed + core.engine_index,))
+
+    core_class._process_engine_step = step_when_asked
+    core_class.probe_start = start
+    core_class.probe_step = lambda core: core.probe.step()
+    core_class.probe_report = lambda core: core.probe.report()
+    core_class.probe_leftovers = lambda core: core.probe.leftovers()
+
+
+class Probe:
+    def __init__(self, core: Any) -> None:
+        self.lockstep = False
+        self.asked: Future[dict[str, Any]] | None = None
+        self._core = core
+        self._events: list[dict[str, Any]] = []
+        self._evicted = 0
+        self._scheduler = scheduler = core.scheduler
+        self._pool = pool = scheduler.kv_cache_manager.block_pool
+        self._schedule, scheduler.schedule = scheduler.schedule, self._note_schedule
+        self._update, scheduler.update_from_output = scheduler.update_from_output, self._note_update
+        self._evict = pool._maybe_evict_cached_block
+        pool._maybe_evict_cached_block = self._note_eviction
+
+    def step(self) -> Any:
+        if not (self.lockstep and self._is_busy()):
+            return self.report()
+        # Grammars compile in a thread, and would make a request's first step a matter of luck.
+        for request in self._scheduler.requests.values():
+            with contextlib.suppress(AttributeError):
+                request.structured_output_request._grammar.exception()
+        self.asked = Future()
+        return self.asked
+
+    def report(self) -> dict[str, Any]:
+        events, self._events = self._events, []
+        pausing = self._scheduler.pause_state.name != "UNPAUSED"
+        return {"events": events, "busy": self._is_busy(), "pausing": pausing}
+
+    def leftovers(self) -> dict[str, int]:
+        blocks = [block for block in self._pool.blocks if not block.is_null]
+        return {
+            "blocks in use": sum(block.ref_cnt != 0 for block in blocks),
+            "blocks off the free list": len(blocks) - self._pool.get_num_free_blocks(),
+            "requests in the scheduler": len(self._scheduler.requests),
+            "requests in a worker": max(self._core.collective_rpc(_requests_in_worker)),
+        }
+
+    def _is_busy(self) -> bool:
+        return bool(self._scheduler.has_requests() or self._core.batch_queue)
+
+    def _note_schedule(self, *args: Any, **kwargs: Any) -> Any:
+        scheduler, self._evicted = self._scheduler, 0
+        running = list(scheduler.running)
+        output = self._schedule(*args, **kwargs)
+        drafts = output.scheduled_spec_decode_tokens
+        slots = [
+            (name, scheduler.requests[name].num_computed_tokens - n, n, len(drafts.get(name, ())))
+            for name, n in output.num_scheduled_tokens.items()
+        ]
+        preempted = [each.request_id for each in running if each.status.name == "PREEMPTED"]
+        waiting = [name for name, r in scheduler.requests.items() if r not in scheduler.running]
+        step = {"slots": slots, "preempted": preempted, "evicted": self._evicted}
+        self._events.append({**step, "waiting": waiting, "running": len(scheduler.running)})
+        return output
+
+    def _note_update(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        requests = map(self._scheduler.requests.get, scheduled.num_scheduled_tokens)
+        before = [(request, request.num_output_tokens) for request in requests if request]
+        outputs = self._update(scheduled, *args, **kwargs)
+        for request, count in before:
+            if new := request.num_output_tokens - count:
+                drafts = list(scheduled.scheduled_spec_decode_tokens.get(request.request_id, ()))
+                self._events.append({"request": request.request_id, "new": new, "drafts": drafts})
+        return outputs
+
+    def _note_eviction(self, *args: Any) -> Any:
+        evicted = self._evict(*args)
+        self._evicted += bool(evicted)
+        return evicted
+
+
+def _seed_worker(worker: Any, seed: int) -> None:
+    import numpy
+    import torch
+
+    torch.manual_seed(seed)
+    numpy.random.seed(seed % 2**32)
+
+
+def _requests_in_worker(worker: Any) -> int:
+    return len(getattr(worker.model_runner, "requests", ()))

@@ -1,0 +1,86 @@
+"""Makes the suite's random models and LoRA adapters. A failure's script holds this file."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+
+def make_model(
+    folder: Path,
+    config: dict[str, Any],
+    seed: int,
+    dtype: str,
+    words: list[bytes],
+    special: list[str],
+    added: list[str],
+) -> None:
+    """The first special token pads, and the others end a sequence."""
+    pad = 256 + len(words)
+    ids = {"pad_token_id": pad, "bos_token_id": pad, "eos_token_id": pad + 1}
+    settings = AutoConfig.for_model(**config, **ids, vocab_size=pad + len(special) + len(added))
+    model = AutoModelForCausalLM.from_config(settings, dtype=getattr(torch, dtype))
+    for name, tensor in model.state_dict().items():
+        drawn = _normal(f"{seed}/{name}", *tensor.shape)
+        if tensor.dim() == 1:
+            tensor.copy_(drawn / 5 if name.endswith("bias") else tensor + drawn.clamp(-2, 2) / 4)
+        else:
+            # A sharp head and gate, so that tokens and experts differ clearly in likelihood.
+            sharp = name.endswith(("lm_head.weight", "mlp.gate.weight"))
+            tensor.copy_(drawn * (1 if "embed" in name else (1 + sharp) * tensor.shape[1] ** -0.5))
+    model.generation_config.eos_token_id = list(range(pad + 1, pad + len(special)))
+    model.save_pretrained(folder)
+
+    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in shown]
+    letters = [chr(byte if byte in shown else 256 + hidden.index(byte)) for byte in range(256)]
+    pieces = letters + ["".join(letters[byte] for byte in word) for word in words]
+    merges = [(piece[:-1], piece[-1]) for piece in pieces[256:]]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    tokenizer.add_tokens(added)
+    names = {"pad_token": special[0], "unk_token": special[0], "eos_token": special[1]}
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names).save_pretrained(folder)
+
+
+def make_adapter(folder: Path, model: Path, rank: int, alpha: int, targets: list[str]) -> None:
+    """In PEFT's format."""
+    tensors = {}
+    for name, weight in load_file(model / "model.safetensors").items():
+        module, _, kind = name.rpartition(".")
+        if kind == "weight" and module.endswith(tuple(targets)) and ".experts." not in module:
+            key, (rows, columns) = f"base_model.model.{module}", weight.shape
+            down = _normal(f"{rank}/{alpha}/A/{name}", rank, columns) * columns**-0.5
+            up = _normal(f"{rank}/{alpha}/B/{name}", rows, rank) * rank**0.5 / alpha / 2
+            tensors[f"{key}.lora_A.weight"] = down.to(weight.dtype)
+            tensors[f"{key}.lora_B.weight"] = up.to(weight.dtype)
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def make_merged(folder: Path, model: Path, adapter: Path) -> None:
+    """The model with the adapter added into its weights, in float32, for the reference."""
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    low_rank = load_file(adapter / "adapter_model.safetensors")
+    weights = {name: t.float() for name, t in load_file(model / "model.safetensors").items()}
+    for name, down in low_rank.items():
+        if name.endswith(".lora_A.weight"):
+            change = low_rank[name.replace("lora_A", "lora_B")].float() @ down.float()
+            merged = name.removeprefix("base_model.model.").replace(".lora_A", "")
+            weights[merged] += change * config["lora_alpha"] / config["r"]
+    shutil.copy(model / "config.json", folder)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def _normal(name: str, *shape: int) -> Any:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))

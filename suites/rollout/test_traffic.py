@@ -1,0 +1,46 @@
+"""Generated traffic, on engines that between them have every two features on together."""
+
+import os
+import zlib
+from pathlib import Path
+
+import pytest
+
+from .configs import PREMERGE
+from .generator import generate
+from .script import read_script
+
+# If its own scenarios never preempt, say, a test plays up to this many more.
+MOST_FURTHER_SCENARIOS = 60
+REPLAY = os.environ.get("VHIL_ROLLOUT_REPLAY")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.devices(c.devices)) for name, c in PREMERGE.items()],
+)
+def test_traffic_follows_the_rules(new_player, seed, name):
+    player = new_player(PREMERGE[name])
+    first = zlib.crc32(f"{seed}/{name}".encode())
+
+    def scenarios():
+        yield from generate(player.config, player.config.scenarios, first)
+        for start in range(first + 1000, first + 1000 + MOST_FURTHER_SCENARIOS, 6):
+            for scenario in generate(player.config, 6, start) if player.lacking() else ():
+                yield from [scenario] * bool(player.lacking())
+
+    player.check_all(scenarios())
+
+    assert not player.lacking(), f"no scenario led to {' or '.join(player.lacking())}"
+    player.check_engine()
+
+
+if REPLAY:
+
+    @pytest.mark.devices(1, up_to=4)
+    def test_replay(new_player):
+        config, scenario, model_seeds = read_script(Path(REPLAY))
+
+        new_player(config, model_seeds=model_seeds, replaying=True).check_all(
+            [scenario], shrinking=False
+        )

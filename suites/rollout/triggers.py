@@ -1,0 +1,187 @@
+"""What sets off each upstream fault that generated traffic has found.
+
+Where a profile lists a trigger's test as a known issue, the generator keeps that trigger out, so
+that the fault hides nothing else. On any other release the trigger is generated like the rest.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .configs import Config, config
+from .scenario import Action, Scenario, without
+from .vocabulary import PIECES
+
+Avoid = Callable[[Config, Scenario], Scenario]
+
+
+@dataclass(frozen=True)
+class Trigger:
+    config: Config
+    actions: list[Action]
+    avoid: Avoid
+
+
+TRIGGERS: dict[str, Trigger] = {}
+
+
+def id_of(name: str) -> str:
+    return f"suites/rollout/test_triggers.py::test_trigger_alone[{name}]"
+
+
+def _trigger(words: str, *actions: Action) -> Callable[[Avoid], Avoid]:
+    """The function takes out of a scenario what these actions show."""
+
+    def register(avoid: Avoid) -> Avoid:
+        TRIGGERS[avoid.__name__.replace("_", "-")] = Trigger(config(words), [*actions], avoid)
+        return avoid
+
+    return register
+
+
+def _add(name: str, length: int = 4, **sampling: Any) -> Action:
+    prompt = [ord("abC"[place % 3]) for place in range(length)]
+    return "add", {"name": name, "prompt": prompt, "sampling": sampling}
+
+
+def _with(action: Action, **arguments: Any) -> Action:
+    return action[0], action[1] | arguments
+
+
+def _step(count: int) -> Action:
+    return "step", {"count": count}
+
+
+def _has(scenario: Scenario, field: str) -> bool:
+    return any(field in request["sampling"] for request in scenario.requests)
+
+
+def _dropping(scenario: Scenario, *fields: str) -> Scenario:
+    return scenario.with_sampling(lambda sampling: without(sampling, *fields))
+
+
+def _aborted(scenario: Scenario) -> set[str]:
+    """The requests that an event may abort."""
+    added, aborted = set(), set()
+    for method, arguments in scenario.actions:
+        if method == "add":
+            added.add(arguments["name"])
+        elif method == "abort" and not arguments.get("disconnect"):
+            aborted.add(arguments["name"])
+        elif arguments.get("mode") == "abort":
+            aborted |= added
+    return aborted
+
+
+_PLAIN = "dense raw_logprobs chunked"
+
+
+@_trigger(_PLAIN, _add("r0", 150, seed=0))
+def seeded_prompt_in_chunks(config: Config, scenario: Scenario) -> Scenario:
+    return _dropping(scenario, "seed") if "chunked" in config else scenario
+
+
+@_trigger(
+    "dense raw_logprobs", *(_add(f"r{n}", seed=0) for n in range(3)), _add("r3", temperature=0)
+)
+def seeded_beside_unseeded(config: Config, scenario: Scenario) -> Scenario:
+    settings = [request["sampling"] for request in scenario.requests]
+    all_seeded = all("seed" in each and each.get("temperature", 1) for each in settings)
+    return scenario if all_seeded or "fp64_gumbel" in config else _dropping(scenario, "seed")
+
+
+@_trigger(
+    _PLAIN,
+    *(_add("r0", max_tokens=1), _add("r1", allowed_token_ids=[97]), _step(3)),
+    _add("r2", temperature=0),
+)
+def allowed_tokens_beside_none(config: Config, scenario: Scenario) -> Scenario:
+    if not _has(scenario, "allowed_token_ids"):
+        return scenario
+    return scenario.with_sampling(lambda s: {"allowed_token_ids": [*range(len(PIECES))], **s})
+
+
+@_trigger(_PLAIN, _add("r0", n=2), _step(1), ("abort", {"name": "r0"}))
+def group_aborted(config: Config, scenario: Scenario) -> Scenario:
+    """Groups are still aborted, since the fault is only an entry that is never removed."""
+    overlook: Action = "overlook", {"leftover": "parent_requests"}
+    groups = {request["name"] for request in scenario.requests if "n" in request["sampling"]}
+    if overlook in scenario.actions or not groups & _aborted(scenario):
+        return scenario
+    return replace(scenario, actions=[*scenario.actions, overlook])
+
+
+@_trigger(_PLAIN, _add("r0", logprobs=0, output_kind="DELTA"), _step(3), ("abort", {"name": "r0"}))
+def stream_with_logprobs_aborted(config: Config, scenario: Scenario) -> Scenario:
+    aborted = _aborted(scenario)
+
+    def change(request: dict[str, Any]) -> dict[str, Any]:
+        sampling = request["sampling"]
+        streams = sampling.get("output_kind") == "DELTA" and request["name"] in aborted
+        hit = streams and sampling.keys() & {"logprobs", "logprob_token_ids"}
+        return {**request, "sampling": without(sampling, "output_kind")} if hit else request
+
+    return scenario.with_requests(change)
+
+
+@_trigger(_PLAIN, _add("r0", logprobs=2), _add("r1", logprob_token_ids=[5]))
+def logprob_token_ids_beside_logprobs(config: Config, scenario: Scenario) -> Scenario:
+    return _dropping(scenario, "logprobs") if _has(scenario, "logprob_token_ids") else scenario
+
+
+@_trigger("dense raw_logits", _add("r0", prompt_logprobs=0))
+def prompt_logits(config: Config, scenario: Scenario) -> Scenario:
+    as_logits = config.logprobs_mode.endswith("logits")
+    return _dropping(scenario, "prompt_logprobs") if as_logits else scenario
+
+
+@_trigger(_PLAIN, _add("r0", 155, min_tokens=10))
+def min_tokens_past_the_context(config: Config, scenario: Scenario) -> Scenario:
+    def change(request: dict[str, Any]) -> dict[str, Any]:
+        sampling, room = request["sampling"], config.length - len(request["prompt"])
+        too_many = sampling.get("min_tokens", 0) > room
+        return {**request, "sampling": {**sampling, "min_tokens": room}} if too_many else request
+
+    return scenario.with_requests(change)
+
+
+_DRAFTS = "dense raw_logprobs speculation"
+
+
+@_trigger(
+    "dense processed_logprobs speculation",
+    _with(_add("r0", n=4, temperature=0.5, logprobs=0), prompt=[*range(128)]),
+)
+def sampling_with_drafts(config: Config, scenario: Scenario) -> Scenario:
+    """See `repairs.py`."""
+    return scenario
+
+
+@_trigger(_DRAFTS, _add("r0", temperature=0, allowed_token_ids=[97], logprob_token_ids=[5]))
+def logprob_token_ids_with_drafts(config: Config, scenario: Scenario) -> Scenario:
+    return _dropping(scenario, "logprob_token_ids") if "speculation" in config else scenario
+
+
+_LORA = "dense raw_logprobs lora"
+
+
+@_trigger(_LORA, ("sync", {"mode": "keep"}), ("resume", {}), _add("r0"))
+def reload_with_lora(config: Config, scenario: Scenario) -> Scenario:
+    paused = [("pause" if method == "sync" else method, each) for method, each in scenario.actions]
+    return replace(scenario, actions=paused) if "lora" in config else scenario
+
+
+@_trigger(_LORA, _with(_add("r0"), adapter=0), _with(_add("r1"), adapter=1), _add("r2", logprobs=0))
+def no_adapter_beside_full_slots(config: Config, scenario: Scenario) -> Scenario:
+    if "lora" not in config or "spare_lora_slots" in config:
+        return scenario
+    return scenario.with_requests(lambda request: {"adapter": 0, **request})
+
+
+@_trigger(
+    f"{_LORA} lora_head",
+    _with(_add("r0", prompt_logprobs=0), adapter=2),
+    _with(_add("r1"), adapter=0),
+)
+def prompt_logprobs_with_lora_head(config: Config, scenario: Scenario) -> Scenario:
+    return _dropping(scenario, "prompt_logprobs") if "lora_head" in config else scenario

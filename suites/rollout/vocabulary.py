@@ -1,0 +1,26 @@
+"""The suite's tokens: every byte under its own value, some longer words, and added tokens."""
+
+from itertools import product
+
+# Each is an earlier token and one more byte. One ends midway through a character.
+WORDS = [b"ab", b"ba", b"abc", b" A", "é".encode(), "你".encode()[:2]]
+WORDS += [bytes(pair) for pair in product(b"etonis", repeat=2)][:34]
+SPECIAL = ["<pad>", "<eos>", "<eot>"]
+ORDINARY_ADDED = ["<tool>"]
+PIECES = [bytes([byte]) for byte in range(256)] + WORDS
+PIECES += [name.encode() for name in (*SPECIAL, *ORDINARY_ADDED)]
+
+token_of = PIECES.index
+PAD, EOS, SECOND_EOS = SPECIAL_IDS = [token_of(name.encode()) for name in SPECIAL]
+
+
+def decode(tokens: list[int], skip_special: bool) -> str:
+    kept = (token for token in tokens if not (skip_special and token in SPECIAL_IDS))
+    return b"".join(PIECES[token] for token in kept).decode(errors="replace")
+
+
+def spellings(word: str) -> list[list[int]]:
+    """A word of capitals, and the same after a space where that takes no more tokens."""
+    tokens = list(word.encode())
+    spaced = f" {word[0]}".encode()
+    return [tokens, [token_of(spaced), *tokens[1:]]] if spaced in PIECES else [tokens]
