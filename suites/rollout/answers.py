@@ -75,7 +75,8 @@ def _check_request(request: Request, members: int, disconnected: bool) -> None:
         indices = [piece.index for piece in output.pieces]
         if not indices or len(set(indices) & set(range(members))) != len(indices):
             raise Violation("stream", f"{name} has {members} answers, and got numbers {indices}")
-    if request.sampling.get("output_kind") == "FINAL_ONLY" and request.outputs[request.ended :]:
+    final_only = request.sampling.get("output_kind") == "FINAL_ONLY"
+    if final_only and not all(output.finished for output in request.outputs):
         raise Violation("stream", f"{name} asked for one final output, and got others")
 
 

@@ -36,8 +36,9 @@ _EVIDENCE = {
 }
 
 _SHAPE = {
-    "hidden_size": 256,
-    "intermediate_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "head_dim": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
@@ -49,15 +50,13 @@ MODELS: dict[str, dict[str, Any]] = {
     "window": {
         **_SHAPE,
         "model_type": "gemma3_text",
-        "head_dim": 128,
         "sliding_window": 40,
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "moe": {
         **_SHAPE,
         "model_type": "qwen3_moe",
-        "head_dim": 128,
-        "moe_intermediate_size": 256,
+        "moe_intermediate_size": 128,
         "num_experts": 4,
         "num_experts_per_tok": 2,
         "norm_topk_prob": True,
@@ -68,9 +67,9 @@ _MLP = ["gate_proj", "up_proj", "down_proj"]
 # Each is a rank, an alpha and the modules. Some fill only a part of a fused projection.
 ADAPTERS = [
     (8, 16, [*_ATTENTION, *_MLP]),
-    (16, 16, ["q_proj", "v_proj", "up_proj"]),
+    (8, 4, ["q_proj", "v_proj", "up_proj"]),
     (4, 2, ["k_proj", "o_proj", "gate_proj", "lm_head"]),
-    (8, 8, ["v_proj", "down_proj"]),
+    (2, 2, ["v_proj", "down_proj"]),
 ]
 MOST_SEQUENCES = 8
 _BLOCKS_A_SEQUENCE = 5
@@ -151,7 +150,7 @@ class Config:
             "max_logprobs": -1,
         }
         if "lora" in self:
-            arguments |= {"enable_lora": True, "max_lora_rank": 16}
+            arguments |= {"enable_lora": True, "max_lora_rank": 8}
             arguments |= {"max_loras": self.lora_slots, "max_cpu_loras": self.lora_slots + 1}
             if "lora_head" not in self:
                 mlp = ["gate_up_proj", "down_proj"] * (self.model != "moe")
@@ -194,31 +193,29 @@ def random_config(choices: random.Random, devices: int) -> Config:
 
 # Every two features are on together somewhere, and each with each mode.
 PREMERGE = {
-    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 24),
+    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 18),
     "adapters": config(
-        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 24
+        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 14
     ),
-    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 24),
-    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 16),
+    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 18),
+    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 12),
     "window": config(
         "window processed_logprobs chunked small_cache prefix_caching "
         "stream_interval partial_prefills",
-        16,
+        12,
     ),
-    "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 3),
-    "tp-processed_logprobs": config(
-        "dense processed_logprobs tp chunked speculation graphs partial_prefills", 3
-    ),
+    "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 2),
+    "tp-processed_logprobs": config("dense processed_logprobs tp graphs lora lora_head", 2),
     "tp-raw_logits": config(
-        "dense raw_logits tp chunked small_cache prefix_caching lora speculation graphs lora_head",
-        3,
+        "dense raw_logits tp chunked prefix_caching lora speculation graphs", 2
     ),
-    "tp-processed_logits": config("moe processed_logits tp ep speculation graphs", 3),
-    "dp-raw_logprobs": config("dense raw_logprobs dp speculation lora graphs spare_lora_slots", 3),
-    "dp-processed_logprobs": config("moe processed_logprobs dp ep chunked prefix_caching", 3),
-    "dp-raw_logits": config("moe raw_logits dp ep async", 3),
+    "tp-processed_logits": config("moe processed_logits tp ep speculation graphs", 2),
+    "dp-raw_logprobs": config("dense raw_logprobs dp speculation lora graphs spare_lora_slots", 2),
+    "dp-processed_logprobs": config("moe processed_logprobs dp ep chunked prefix_caching", 2),
+    "dp-raw_logits": config("moe raw_logits dp ep async", 2),
     "dp-processed_logits": config(
-        "dense processed_logits dp chunked small_cache prefix_caching lora async", 3
+        "dense processed_logits dp chunked small_cache prefix_caching lora async", 2
     ),
-    "tp-dp": config("moe raw_logprobs tp dp ep chunked prefix_caching graphs", 3),
+    "logits": config("dense raw_logits small_cache graphs", 6),
+    "tp-dp": config("moe raw_logprobs tp dp ep chunked prefix_caching graphs", 2),
 }

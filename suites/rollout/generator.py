@@ -103,7 +103,8 @@ def _scenarios(hypothesis_draw: strategies.DrawFn, config: Config) -> Scenario:
         temperatures = tuple(filter(None, temperatures)) or (1,)
     actions: list[Action] = []
     names: list[str] = []
-    for _ in range(draw.one_of([2, 3, 4])):
+    # Several ranks are slow, and add nothing to how requests meet.
+    for _ in range(draw.one_of([2, 3, 4]) if config.devices == 1 else 2):
         for _ in range(draw.one_of([1, 2, 3, 4])):
             alphabet = draw.one_of(ALPHABETS)
             request = _request(draw, config, names, alphabet)

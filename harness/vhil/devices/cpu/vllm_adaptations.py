@@ -6,7 +6,12 @@ from typing import Any
 from vhil.core.attach import hook, member
 from vhil.process.hooks import after_import
 
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+# numba, which the n-gram proposer uses, would raise OpenMP's thread count to its own.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "NUMBA_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
 ADAPTATIONS = {
     f"{__name__}:keep_weights_unpacked": (
         "vLLM packs linear and expert weights and frees the originals, so they cannot be reloaded"
