@@ -204,6 +204,7 @@ PREMERGE = {
         "stream_interval partial_prefills",
         12,
     ),
+    "logits": config("dense raw_logits small_cache graphs", 6),
     "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 2),
     "tp-processed_logprobs": config("dense processed_logprobs tp graphs lora lora_head", 2),
     "tp-raw_logits": config(
@@ -216,6 +217,5 @@ PREMERGE = {
     "dp-processed_logits": config(
         "dense processed_logits dp chunked small_cache prefix_caching lora async", 2
     ),
-    "logits": config("dense raw_logits small_cache graphs", 6),
     "tp-dp": config("moe raw_logprobs tp dp ep chunked prefix_caching graphs", 2),
 }

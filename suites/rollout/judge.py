@@ -39,7 +39,7 @@ class Judge:
         for answer in answers.values():
             if outside := [token for token in answer.tokens if not 0 <= token < len(PIECES)]:
                 raise Violation("distribution", f"{answer} has token {outside[0]}, which is none")
-            check_stopping(answer, self.config.length)
+            check_stopping(answer, self.config.length, trace.overlooked)
         self.seen += check_scheduling(trace, answers, self.config)
         self.seen["requests"] += len(trace.requests)
         logits = self._logits(answers)

@@ -1,6 +1,6 @@
 """What the scheduler may do in a step, and what the prefix cache may and must give."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import takewhile
 
 from .answers import Answer, Violation
@@ -24,6 +24,8 @@ class _Timeline:
         self._computed: dict[Member, int] = {}
         """How many tokens of each have been run since the cache was last cleared."""
         self._produced: Counter[Member] = Counter()
+        self._first_hits: dict[str, set[int]] = defaultdict(set)
+        """A prompt that is preempted is looked up again."""
 
     def check(self, trace: Trace) -> Counter[str]:
         for event in trace.timeline:
@@ -43,6 +45,12 @@ class _Timeline:
             left = ", ".join(f"{count} {what}" for what, count in trace.leftovers.items())
             raise Violation("clean-up", f"with every request ended, there are {left}")
         for answer in self._answers.values():
+            reported = {output.cached_tokens for output in answer.request.outputs}
+            hits, alone = self._first_hits[answer.request.name], "n" not in answer.request.sampling
+            if alone and answer.tokens and not reported <= hits:
+                raise Violation(
+                    "prefix cache", f"{answer} reused {hits} tokens, and reports {reported}"
+                )
             self._seen["aborts"] += bool(answer.last and answer.last.finish_reason == "abort")
             self._seen["answers_across_a_sync"] += len(set(answer.weights)) > 1
         return +self._seen
@@ -51,6 +59,7 @@ class _Timeline:
         self._paused = {"paused": True, "resumed": False}.get(mark.what, self._paused)
         if mark.what == "cache cleared":
             self._computed.clear()
+            self._started.clear()
         elif mark.what in ("aborted", "disconnected"):
             self._aborted.add(mark.request)
         self._seen["pauses"] += mark.what == "paused"
@@ -90,6 +99,8 @@ class _Timeline:
         config, answer = self._config, self._answers[member]
         request, sampling = answer.request, answer.request.sampling
         self._seen["cache_hits"] += hit > 0
+        if not self._produced[member]:
+            self._first_hits[request.name].add(hit)
         tokens = request.prompt + answer.tokens[: self._produced[member]]
         if self._produced[member] > len(answer.tokens):
             return  # Its reader left, so not all of its tokens are known.
@@ -114,10 +125,6 @@ class _Timeline:
             raise Violation(
                 "prefix cache", f"{answer} reused {hit} cached tokens, not from {least} to {most}"
             )
-        reported = {output.cached_tokens for output in request.outputs}
-        alone = sampling.get("n", 1) == 1 and "small_cache" not in config
-        if alone and answer.tokens and len(tokens) == len(request.prompt) and reported != {hit}:
-            raise Violation("prefix cache", f"{answer} reused {hit} tokens, and reports {reported}")
 
 
 def _shared_length(one: list[int], other: list[int]) -> int:

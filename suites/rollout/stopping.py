@@ -1,5 +1,6 @@
 """An answer stops where its settings say, for the stated reason, and its text is its tokens."""
 
+from collections.abc import Collection
 from typing import Any
 
 from .answers import Answer, Violation
@@ -8,7 +9,10 @@ from .vocabulary import EOS, SECOND_EOS, decode
 Reason = tuple[str, int | str | None]
 
 
-def check_stopping(answer: Answer, most_tokens: int) -> None:
+PAST_A_STOP_STRING = "drafts past a stop string"
+
+
+def check_stopping(answer: Answer, most_tokens: int, overlooked: Collection[str] = ()) -> None:
     """`most_tokens` is the engine's limit for a prompt and its answer."""
     if not answer.last:
         return
@@ -21,6 +25,12 @@ def check_stopping(answer: Answer, most_tokens: int) -> None:
     due: dict[Any, str | None] = {}
     """Each reason that may be given, with the text if a stop string cuts that."""
     for count in range(1, len(tokens) + 1):
+        if (
+            PAST_A_STOP_STRING in overlooked
+            and any(text is not None for text in due.values())
+            and answer.drafts[count - 2] is not None
+        ):
+            break
         if due:
             raise Violation(
                 "stopping",

@@ -90,6 +90,7 @@ class Trace:
     requests: dict[str, Request] = field(default_factory=dict)
     timeline: list[Step | Produced | Mark] = field(default_factory=list)
     leftovers: dict[str, int] = field(default_factory=dict)
+    overlooked: set[str] = field(default_factory=set)
 
 
 class Traffic:
@@ -104,7 +105,6 @@ class Traffic:
         self._weights = self._steps = self._progress = 0
         self._asleep: int | None = None
         self._paused = self._pausing = False
-        self._overlooked: set[str] = set()
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._catch_up = asyncio.Event()
 
@@ -196,8 +196,9 @@ class Traffic:
         if self._asleep is None and await self._llm.reset_prefix_cache(running):
             await self._mark("cache cleared")
 
-    async def overlook(self, leftover: str) -> None:
-        self._overlooked.add(leftover)
+    async def overlook(self, fault: str) -> None:
+        """Has the rules pass over one effect of a known fault."""
+        self.trace.overlooked.add(fault)
 
     async def finish(self) -> Trace:
         """Lets every request end, and leaves the engine as it was."""
@@ -212,7 +213,7 @@ class Traffic:
             self.trace.leftovers |= {what: count for what, count in core.items() if count}
         for name in ("request_states", "parent_requests", "external_req_ids"):
             left = getattr(self._llm.output_processor, name, {})
-            if left and name not in self._overlooked:
+            if left and name not in self.trace.overlooked:
                 self.trace.leftovers[f"{name} in the output processor"] = len(left)
             left.clear()
         if self._weights:

@@ -10,7 +10,8 @@ from typing import Any
 
 from .configs import Config, config
 from .scenario import Action, Scenario, without
-from .vocabulary import PIECES
+from .stopping import PAST_A_STOP_STRING
+from .vocabulary import EOS, PIECES, token_of
 
 Avoid = Callable[[Config, Scenario], Scenario]
 
@@ -60,6 +61,11 @@ def _dropping(scenario: Scenario, *fields: str) -> Scenario:
     return scenario.with_sampling(lambda sampling: without(sampling, *fields))
 
 
+def _overlooking(scenario: Scenario, fault: str) -> Scenario:
+    action: Action = "overlook", {"fault": fault}
+    return replace(scenario, actions=scenario.actions + [action] * (action not in scenario.actions))
+
+
 def _aborted(scenario: Scenario) -> set[str]:
     """The requests that an event may abort."""
     added, aborted = set(), set()
@@ -104,11 +110,8 @@ def allowed_tokens_beside_none(config: Config, scenario: Scenario) -> Scenario:
 @_trigger(_PLAIN, _add("r0", n=2), _step(1), ("abort", {"name": "r0"}))
 def group_aborted(config: Config, scenario: Scenario) -> Scenario:
     """Groups are still aborted, since the fault is only an entry that is never removed."""
-    overlook: Action = "overlook", {"leftover": "parent_requests"}
     groups = {request["name"] for request in scenario.requests if "n" in request["sampling"]}
-    if overlook in scenario.actions or not groups & _aborted(scenario):
-        return scenario
-    return replace(scenario, actions=[*scenario.actions, overlook])
+    return _overlooking(scenario, "parent_requests") if groups & _aborted(scenario) else scenario
 
 
 @_trigger(_PLAIN, _add("r0", logprobs=0, output_kind="DELTA"), _step(3), ("abort", {"name": "r0"}))
@@ -160,6 +163,49 @@ def sampling_with_drafts(config: Config, scenario: Scenario) -> Scenario:
 @_trigger(_DRAFTS, _add("r0", temperature=0, allowed_token_ids=[97], logprob_token_ids=[5]))
 def logprob_token_ids_with_drafts(config: Config, scenario: Scenario) -> Scenario:
     return _dropping(scenario, "logprob_token_ids") if "speculation" in config else scenario
+
+
+@_trigger(
+    _DRAFTS, _with(_add("r0", temperature=0, allowed_token_ids=[97], stop=["aaa"]), prompt=[97] * 9)
+)
+def stop_string_among_drafts(config: Config, scenario: Scenario) -> Scenario:
+    """Stop strings stay in, one a request, since its text is right and only its tokens run on."""
+    if "speculation" not in config or not _has(scenario, "stop"):
+        return scenario
+    one_each = scenario.with_sampling(lambda s: {**s, "stop": s["stop"][:1]} if "stop" in s else s)
+    return _overlooking(one_each, PAST_A_STOP_STRING)
+
+
+@_trigger(
+    "dense processed_logprobs speculation",
+    _with(
+        _add("r0", temperature=0, logprobs=2, allowed_token_ids=[97, EOS], min_tokens=5),
+        prompt=[97] * 9,
+    ),
+)
+def min_tokens_among_drafts(config: Config, scenario: Scenario) -> Scenario:
+    """A minimum that holds to the end is never passed in the middle of a step."""
+
+    def change(sampling: dict[str, Any]) -> dict[str, Any]:
+        if "speculation" not in config or sampling.get("min_tokens", 0) < 2:
+            return sampling
+        return {**sampling, "max_tokens": sampling["min_tokens"]}
+
+    return scenario.with_sampling(change)
+
+
+@_trigger(_PLAIN, _add("r0", allowed_token_ids=[token_of(b"abc")], stop=["c", "a"]))
+def stop_strings_in_one_token(config: Config, scenario: Scenario) -> Scenario:
+    def can_meet(one: str, other: str) -> bool:
+        ends = one.encode()[-1], other.encode()[-1]
+        return ends[0] != ends[1] and any(set(ends) <= set(piece) for piece in PIECES)
+
+    def change(sampling: dict[str, Any]) -> dict[str, Any]:
+        stops = sampling.get("stop", [])
+        apart = [s for i, s in enumerate(stops) if not any(can_meet(s, t) for t in stops[:i])]
+        return {**sampling, "stop": apart} if stops else sampling
+
+    return scenario.with_sampling(change)
 
 
 _LORA = "dense raw_logprobs lora"

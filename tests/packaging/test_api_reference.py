@@ -19,13 +19,14 @@ SPANS = re.findall(r"`([^`]+)`", PAGE)
 # What the page calls an instance, its class, and the members that are for vhil's own use.
 OBJECTS = {
     "activity": ("core.engine_spec", "Activity", ""),
+    "completion": ("core.generation", "Completion", ""),
     "context": ("child.context", "Context", "worker_class encode"),
     "engine": ("supervisor.engine", "Engine", "child retire"),
     "finding": ("contract.findings", "Finding", ""),
     "generation": ("core.generation", "Generation", ""),
     "model": ("supervisor.models", "Model", ""),
     "models": ("supervisor.models", "Models", ""),
-    "record": ("checks.record", "Record", "measurements models curve"),
+    "record": ("checks.record", "Record", "measurements models curve attachments"),
     "report": ("contract.findings", "Report", ""),
     "sent": ("core.engine_spec", "Sent", ""),
     "server": ("supervisor.server", "Server", ""),

@@ -135,3 +135,20 @@ def test_a_wrong_file_is_refused_with_its_cause(listed, source, message):
     assert code == 2
     assert message in text
     assert "Traceback" not in text
+
+
+def test_a_required_folders_faults_are_known_by_name_and_have_its_pythonpath(rig):
+    rig.suite(SUITE, "hil/test_it.py")
+    rig.profile('requires.suites = ["./hil"]')
+    (rig.root / "pytest.ini").write_text("[pytest]\npythonpath = src%41")
+    (rig.root / "src%41").mkdir()
+    (rig.root / "src%41/myrl.py").touch()
+    (rig.root / "hil/faults.py").write_text(f"import myrl\n{FAULTS}")
+    (rig.root / "hil/workloads.py").write_text(
+        "import torch\ndef sum_of_ones(count): return torch.ones(count).sum().item()"
+    )
+
+    name = "caught-somewhere-in-the-file"
+    run = rig.start(*VHIL, "prove", name, "--target=standin.toml", "--report-dir={out}")
+
+    assert "1 caught" in run.ended(0).text

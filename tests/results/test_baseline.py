@@ -49,6 +49,13 @@ def test_newly_failing_fixed_and_gone(tmp_path):
     }
 
 
+def test_what_exploration_finds_did_not_break_last_night_and_is_not_fixed_by_the_next(tmp_path):
+    night(tmp_path, 1, [result("found"), result("elsewhere", "failed")])
+    now = [result("found", "failed", exploratory=True), result("elsewhere", exploratory=True)]
+
+    assert compared(tmp_path, now).tests == {"newly found": [nodeid("found")]}
+
+
 def test_a_night_lost_to_the_machine_is_passed_over(tmp_path):
     night(tmp_path, 1, [result(outcome="failed")])
     night(tmp_path, 2, [result(outcome="infra")])

@@ -32,6 +32,8 @@ def select(tmp_path):
         (SERVER, "serving", "moe_gating"),
         (SENDER, "weight_sync", "graph_parity"),
         ("vllm/compilation/cuda_graph.py", "graph_parity", "device"),
+        ("vllm/lora/layers/base.py", "rollout", "moe_gating"),
+        ("vllm/v1/spec_decode/ngram_proposer.py", "rollout", "dummy_batch"),
         ("vllm/v1/worker/dp_utils.py", "dummy_batch", "moe_gating"),
         ("vllm_ascend/ops/fused_moe/experts_selector.py", "moe_gating", "device"),
     ],

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "faults",
         nargs="*",
         metavar="FAULT",
-        help="a fault, a suite or a suite's folder, or FOLDER::FAULT; default: all built in",
+        help="a fault, a suite, a suite's folder or FOLDER::FAULT; default: all",
     )
     add("--target", metavar="T", help="a name or a profile's path")
     add("--list", action="store_true", help="describe the faults, and run nothing")
@@ -48,7 +48,8 @@ def _retract(chosen: str | None) -> None:
 def main(args: argparse.Namespace) -> int:
     if not args.list:
         _retract(args.report_dir)
-    faults = choose_faults(args.faults)
+    required = resolve_target(args.target).folders.values() if args.target else ()
+    faults = choose_faults(args.faults, required)
     if args.list:
         width = max(len(fault.name) for fault in faults)
         for fault in faults:

@@ -1,20 +1,20 @@
 """Lets children import from pytest's `pythonpath`, but only what nothing else provides."""
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from urllib.parse import quote, unquote_to_bytes
+
+from vhil.process.startup import hook_for
 
 
 def pythonpath_hooks(folders: Sequence[Path]) -> list[str]:
-    return [f"{__name__}:search_last@{quote(os.fsencode(folder))}" for folder in folders]
+    return [hook_for(search_last, str(folder)) for folder in folders]
 
 
-def search_last(quoted_folder: str) -> None:
+def search_last(folder: str) -> None:
     # The end of `sys.path` would still come before the finder of an editable vLLM or verl.
-    sys.meta_path.append(_FolderFinder(os.fsdecode(unquote_to_bytes(quoted_folder))))
+    sys.meta_path.append(_FolderFinder(folder))
 
 
 class _FolderFinder:

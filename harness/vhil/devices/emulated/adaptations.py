@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "VERL_PLATFORM": "emulated",
 }
 ADAPTATIONS = {
+    f"{__name__}:schedule_ahead_only_if_asked": "async scheduling is off unless asked for",
     f"{__name__}:emulate_platform": (
         "vLLM's CPU platform turns graphs, sleep and MLA off, so the emulated one takes its place"
     ),
@@ -56,6 +57,18 @@ def emulate_platform() -> None:
         plugins = member(module, "builtin_platform_plugins")
         is_cpu_build = plugins["cpu"]
         plugins["cpu"] = lambda: is_cpu_build() and f"{__package__}.vllm_platform.EmulatedPlatform"
+
+
+def schedule_ahead_only_if_asked() -> None:
+    @after_import("vllm.engine.arg_utils")
+    def patch(module: Any) -> None:
+        create = member(member(module, "EngineArgs"), "create_engine_config")
+
+        def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+            self.async_scheduling = bool(self.async_scheduling)
+            return create(self, *args, **kwargs)
+
+        module.EngineArgs.create_engine_config = create_engine_config
 
 
 def emulate_graphs() -> None:

@@ -7,7 +7,15 @@ from vhil.core.device_plugin import EMULATION, Check, Device
 from vhil.devices.cpu.host import CpuPlugin
 from vhil.devices.emulated import adaptations
 
-_EMULATED = {"graphs", "device_ipc", "sleep", "deep_sleep", "expert_parallel", "mla"}
+_EMULATED = {
+    "graphs",
+    "device_ipc",
+    "sleep",
+    "deep_sleep",
+    "expert_parallel",
+    "mla",
+    "async_scheduling",
+}
 
 
 class EmulatedPlugin(CpuPlugin):

@@ -8,7 +8,7 @@ _CpuPlatform: Any = hook("vllm.platforms.cpu:CpuPlatform")
 # What the CPU platform overrules, and a device leaves as it was asked for.
 _AS_ASKED = {
     "compilation_config": ("mode", "cudagraph_capture_sizes", "ir_enable_torch_wrap"),
-    "scheduler_config": ("enable_chunked_prefill", "max_num_batched_tokens"),
+    "scheduler_config": ("enable_chunked_prefill", "max_num_batched_tokens", "async_scheduling"),
 }
 
 

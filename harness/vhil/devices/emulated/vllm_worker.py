@@ -1,6 +1,7 @@
 """vLLM's CPU worker, with the GPU worker's own loading, capture and sleep given back to it."""
 
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class EmulatedVllmWorker(_CpuWorker):
 
     def init_device(self) -> None:
         _stand_in_for_the_runtime()
+        if self.scheduler_config.async_scheduling:
+            _stand_in_for_streams()
         hook(f"{_WORKERS}.workspace:init_workspace_manager")(torch.device("cpu"))
         super().init_device()
 
@@ -66,3 +69,11 @@ def _stand_in_for_the_runtime() -> None:
     groups.graph_capture = lambda group, context=None: nullcontext(context)
     torch.cuda.synchronize = lambda device=None: None
     torch.accelerator.get_memory_info = get_memory_info
+
+
+def _stand_in_for_streams() -> None:
+    """A copy has finished when its call returns, so no event is ever waited for."""
+    done = SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+    torch.cuda.Event = lambda **options: done
+    torch.cuda.current_stream = lambda device=None: None
+    torch.cuda.stream = lambda stream: nullcontext()
