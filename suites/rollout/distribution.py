@@ -43,15 +43,26 @@ def log_total(values: Floats) -> float:
     return float(peak + np.log(np.exp(values - peak).sum())) if peak > -np.inf else -np.inf
 
 
-def raw_scores(
-    sampling: dict[str, Any], output: Sequence[int], logits: Floats, limit: float
-) -> Scores:
-    """vLLM applies a grammar before its sampler sees the logits, so that counts as raw."""
-    if grammar := sampling.get("structured_outputs"):
-        texts = next(texts for known, texts in GRAMMARS if known == grammar)
-        so_far = b"".join(PIECES[token] for token in output)
-        logits = np.where(_continuations(tuple(texts), so_far), logits, -np.inf)
-    return Scores.of(logits, limit)
+def scores_at(
+    sampling: dict[str, Any], prompt: Sequence[int], output: list[int], logits: Floats, limit: float
+) -> tuple[Scores, Scores]:
+    """Raw and processed. vLLM applies a grammar before its sampler, so that counts as raw."""
+    if not (grammar := sampling.get("structured_outputs")):
+        raw = Scores.of(logits, limit)
+        return raw, processed_scores(sampling, prompt, output, raw)
+    texts = next(texts for known, texts in GRAMMARS if known == grammar)
+    fewer = _continuations(tuple(texts), b"".join(PIECES[token] for token in output))
+    # Releases differ on whether a model's second end token may end a grammar, and either is right.
+    more = fewer.copy()
+    more[SECOND_EOS] = fewer[EOS]
+    raws = [Scores.of(np.where(allowed, logits, -np.inf), limit) for allowed in (more, fewer)]
+    return _either(*raws), _either(
+        *(processed_scores(sampling, prompt, output, raw) for raw in raws)
+    )
+
+
+def _either(more: Scores, fewer: Scores) -> Scores:
+    return Scores(more.values, more.limit, more.surely & fewer.surely, more.maybe | fewer.maybe)
 
 
 def processed_scores(

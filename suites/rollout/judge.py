@@ -11,7 +11,7 @@ from vhil import Logits
 
 from .answers import Answer, Violation, assemble
 from .configs import Config
-from .distribution import Scores, processed_scores, raw_scores
+from .distribution import Scores, scores_at
 from .logprobs import check_decoded, check_tokens_listed, check_values
 from .scheduling import check_scheduling
 from .sequential_tests import SequentialTests
@@ -81,8 +81,8 @@ class Judge:
             where, so_far = f"{answer} at output position {place}", tokens[:place]
             reference, position = logits[answer.weights[place]], len(request.prompt) - 1 + place
             limit = float(reference.limits[position])
-            raw = raw_scores(sampling, so_far, reference.values[position].astype(float), limit)
-            scores = processed_scores(sampling, request.prompt, so_far, raw)
+            values = reference.values[position].astype(float)
+            raw, scores = scores_at(sampling, request.prompt, so_far, values, limit)
             if not np.isfinite(scores.values[token]):
                 raise Violation("distribution", f"{where} has token {token}, which is ruled out")
             if answer.logprobs and asked is not None:
@@ -183,7 +183,10 @@ class Judge:
 
 
 def _check_choice(token: int, scores: Scores, greedy: bool, where: str) -> None:
-    if greedy and (behind := scores.values.max() - scores.values[token]) > 2 * scores.limit:
+    if (
+        greedy
+        and (behind := scores.values[scores.surely].max() - scores.values[token]) > 2 * scores.limit
+    ):
         raise Violation(
             "distribution", f"{where} is greedy, and token {token} is {behind:.4g} behind"
         )

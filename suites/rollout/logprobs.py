@@ -31,7 +31,7 @@ def check_tokens_listed(row: Row, token: int, asked: int | Sequence[int], where:
 def check_values(row: Row, scores: Scores, as_logits: bool, ranked: bool, where: str) -> float:
     """Returns the largest error, as a share of its limit."""
     values, limit, worst = scores.values, scores.limit, 0.0
-    ordered = np.sort(values)
+    rivals = [np.sort(values[mask]) for mask in (scores.surely, scores.maybe)]
     most, least = (log_total(values[mask]) for mask in (scores.maybe, scores.surely))
     for token, (got, rank, _) in row.items():
         if not 0 <= token < len(values):
@@ -54,7 +54,8 @@ def check_values(row: Row, scores: Scores, as_logits: bool, ranked: bool, where:
             )
         worst = max(worst, error / limit)
         if ranked:
-            ahead = len(values) - np.searchsorted(ordered, [value + 2 * limit, value - 2 * limit])
+            edges = zip(rivals, (value + 2 * limit, value - 2 * limit), strict=True)
+            ahead = [len(ordered) - np.searchsorted(ordered, edge) for ordered, edge in edges]
             if not ahead[0] < rank <= ahead[1]:
                 raise Violation(
                     _RULE, f"{where}: token {token} has rank {rank}, not {ahead[0] + 1}"
