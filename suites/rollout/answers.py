@@ -1,7 +1,7 @@
 """Puts each answer together from its stream, and holds the stream to its rules."""
 
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from vhil import Mismatch
 
@@ -25,6 +25,8 @@ class Answer:
     text: str = ""
     logprobs: list[Row] | None = None
     last: Piece | None = None
+    text_by_tokens: dict[int, int] = field(default_factory=dict)
+    """How many characters its reader had got when it had that many tokens."""
     may_be_aborted: bool = False
     weights: list[int] = field(default_factory=list)
     """For each token that the core produced, which weights it had then."""
@@ -120,8 +122,11 @@ def _check_pace(answer: Answer, pieces: list[Piece], kind: str, config: Config) 
     arguments = config.arguments()
     interval = arguments.get("stream_interval", 1)
     drafts = arguments.get("speculative_config", {}).get("num_speculative_tokens", 0)
-    sizes = [len(piece.tokens) for piece in pieces]
-    if kind != "DELTA":
+    sizes, texts = [len(p.tokens) for p in pieces], [len(p.text) for p in pieces]
+    if kind == "DELTA":
+        answer.text_by_tokens = dict(zip(accumulate(sizes[:-1]), accumulate(texts), strict=False))
+    else:
+        answer.text_by_tokens = dict(zip(sizes[:-1], texts, strict=False))
         sizes = [later - earlier for earlier, later in pairwise([0, *sizes])]
     too_often = kind == "DELTA" and any(size < interval for size in sizes[1:-1])
     if max(sizes) > interval + drafts or sizes[0] > 1 or too_often:

@@ -23,12 +23,13 @@ def new_player(
 
     def new(config: Config, showing: str = "", **options: Any) -> Player:
         fitted = config.on(target.capabilities, target.block_size)
+        known = [name for name in listed if name != showing]
+        for name in known:
+            fitted = TRIGGERS[name].fit(fitted)
         lacking = sorted(config.features - fitted.features)
         record.evidence(features=sorted(fitted.features), features_lacking=lacking)
         options.setdefault("model_seeds", [2 * seed, 2 * seed + 1])
         fixtures = Fixtures(start_engine, models, reference, record, target)
-        return Player(
-            fixtures, fitted, known=[name for name in listed if name != showing], **options
-        )
+        return Player(fixtures, fitted, known=known, **options)
 
     return new

@@ -92,12 +92,12 @@ def _logit_bias(draw: Draw, alphabet: list[int]) -> dict[int, float]:
 KINDS = [
     Kind("logprobs", [0, 1, 2, 5, 1, 3, 0, -1], 85),
     Kind("prompt_logprobs", [0, 1, 2, 0, 3, -1], 45, 60),
-    Kind("logprob_token_ids", lambda draw, _: draw.some_of(range(0, len(PIECES), 13)), 12),
+    Kind("logprob_token_ids", lambda draw, _: draw.some_of(range(0, len(PIECES), 13)), 18),
     Kind("flat_logprobs", [True]),
     Kind("output_kind", ["DELTA", "DELTA", "FINAL_ONLY"], 85),
     Kind("n", [2, 3, 4], 45),
     Kind("top_k", [1, 2, 5, 40, -1, len(PIECES), 2 * len(PIECES)], 45),
-    Kind("top_p", [0.1, 0.5, 0.8, 0.95]),
+    Kind("top_p", [0.1, 0.5, 0.8, 0.95, 1e-9]),
     # vLLM refuses these two beside speculation.
     Kind("min_p", [0.02, 0.2, 0.7], 35, 0),
     Kind("logit_bias", _logit_bias, 40, 0),
@@ -128,7 +128,7 @@ KINDS = [
     Kind("skip_special_tokens", [False]),
     Kind("spaces_between_special_tokens", [False], 25),
     Kind("skip_reading_prefix_cache", [True], 10),
-    Kind("skip_clone", [True], 10),
+    Kind("skip_clone", [True], 20),
     Kind("extra_args", [{"rollout": 1}], 10),
 ]
 _NOT_BESIDE_A_GRAMMAR = (
@@ -159,6 +159,9 @@ def draw_sampling(
         sampling["min_tokens"] = min(sampling["min_tokens"], sampling["max_tokens"])
     if room <= 30 and sampling.get("logprobs") != -1 and draw.chance(50):
         sampling["max_tokens"] = None
+        sampling |= (
+            {"min_tokens": min(sampling["min_tokens"], room)} if "min_tokens" in sampling else {}
+        )
     unfit = [*_NOT_BESIDE_A_GRAMMAR] * ("structured_outputs" in sampling)
     unfit += ["n"] * (not sampling["temperature"])
     unfit += ["stop"] * ("detokenize" in sampling)

@@ -18,7 +18,9 @@ class _Timeline:
         self._answers = answers
         self._config = config
         self._seen: Counter[str] = Counter()
-        self._paused = False
+        self._paused = self._pausing = self._has_evicted = False
+        self._arrivals = list(dict.fromkeys(name for name, _ in answers))
+        self._admitted: set[Member] = set()
         self._aborted: set[str] = set()
         self._started: set[Member] = set()
         self._computed: dict[Member, int] = {}
@@ -47,7 +49,7 @@ class _Timeline:
         for answer in self._answers.values():
             reported = {output.cached_tokens for output in answer.request.outputs}
             hits, alone = self._first_hits[answer.request.name], "n" not in answer.request.sampling
-            if alone and answer.tokens and not reported <= hits:
+            if alone and answer.tokens and self._config.lockstep and not reported <= hits:
                 raise Violation(
                     "prefix cache", f"{answer} reused {hits} tokens, and reports {reported}"
                 )
@@ -56,8 +58,12 @@ class _Timeline:
         return +self._seen
 
     def _mark(self, mark: Mark) -> None:
-        self._paused = {"paused": True, "resumed": False}.get(mark.what, self._paused)
+        self._paused = {"paused": True, "pausing": False, "resumed": False}.get(
+            mark.what, self._paused
+        )
+        self._pausing = {"pausing": True, "resumed": False}.get(mark.what, self._pausing)
         if mark.what == "cache cleared":
+            self._has_evicted = False
             self._computed.clear()
             self._started.clear()
         elif mark.what in ("aborted", "disconnected"):
@@ -84,13 +90,21 @@ class _Timeline:
             raise Violation("scheduling", "the engine ran a step while it was paused")
         if (step.preempted or step.evicted) and "small_cache" not in config:
             raise Violation("scheduling", "the engine preempted or evicted, with room to spare")
+        if config.lockstep:
+            self._check_order(step, adapters)
+        self._has_evicted |= step.evicted > 0
         for member, start, count, drafts in step.slots:
             answer = self._answers[member]
             if member[0] in self._aborted and config.lockstep:
                 raise Violation("scheduling", f"{answer} ran on after it was aborted")
-            if member not in self._started:
-                self._started.add(member)
+            seen["cache_hits"] += member not in self._admitted and start > 0
+            if member not in self._started and not self._produced[member]:
+                self._first_hits[member[0]].add(start)
+            # Ranks that run freely have a cache each, and clear it at a moment that is not known.
+            if member not in self._started and config.lockstep:
                 self._check_cache_hit(member, start)
+            self._started.add(member)
+            self._admitted.add(member)
             seen["chunks"] += start + count < len(answer.request.prompt)
             self._computed[member] = max(self._computed.get(member, 0), start + count - drafts)
         self._started -= set(step.preempted)
@@ -98,33 +112,65 @@ class _Timeline:
     def _check_cache_hit(self, member: Member, hit: int) -> None:
         config, answer = self._config, self._answers[member]
         request, sampling = answer.request, answer.request.sampling
-        self._seen["cache_hits"] += hit > 0
-        if not self._produced[member]:
-            self._first_hits[request.name].add(hit)
-        tokens = request.prompt + answer.tokens[: self._produced[member]]
         if self._produced[member] > len(answer.tokens):
             return  # Its reader left, so not all of its tokens are known.
-        most = least = 0
+        tokens = request.prompt + answer.tokens[: self._produced[member]]
         skips = sampling.get("skip_reading_prefix_cache", "prompt_logprobs" in sampling)
-        for other, count in (
-            self._computed.items() if "prefix_caching" in config and not skips else ()
-        ):
-            theirs = self._answers[other]
-            if (theirs.request.adapter, theirs.request.salt) == (request.adapter, request.salt):
-                known = theirs.request.prompt + theirs.tokens
+        most = least = 0
+        for other, count in self._computed.items():
+            theirs = self._answers[other].request
+            if (theirs.adapter, theirs.salt) == (request.adapter, request.salt):
+                known = theirs.prompt + self._answers[other].tokens
                 shared = min(_shared_length(tokens[:-1], known), count)
                 most = max(most, min(count, len(tokens) - 1) if shared == len(known) else shared)
                 # With async scheduling, a sampled token's block is cached a step later.
-                least = max(
-                    least, min(shared, len(theirs.request.prompt)) if "async" in config else shared
-                )
-        if "small_cache" in config or config.model == "window" or not config.lockstep:
+                least = max(least, min(shared, len(theirs.prompt)) if "async" in config else shared)
+        if skips or "prefix_caching" not in config:
+            most = least = 0
+        if self._has_evicted or config.model == "window":
             least = 0
         least -= least % config.block_size
-        if hit % config.block_size or hit < least or (hit > most and config.lockstep):
+        if hit % config.block_size or not least <= hit <= most:
             raise Violation(
                 "prefix cache", f"{answer} reused {hit} cached tokens, not from {least} to {most}"
             )
+
+    def _check_order(self, step: Step, adapters: set[int | None]) -> None:
+        """The order is that of arrival, or under the priority policy that of priority."""
+        config, running = self._config, [member for member, *_ in step.slots]
+        # Those that have had no turn yet, and that need no free LoRA slot to have one.
+        ready = [
+            member
+            for member in step.waiting
+            if member not in self._admitted
+            and (
+                len(adapters) < config.lora_slots
+                or self._answers[member].request.adapter in adapters
+            )
+        ]
+        for member in (member for member in running if member not in self._admitted):
+            if "structured_outputs" in self._answers[member].request.sampling:
+                continue  # It waits for its grammar in a queue of its own, which goes first.
+            if passed := [other for other in ready if self._rank(other) < self._rank(member)]:
+                first, other = self._answers[member], self._answers[passed[0]]
+                raise Violation("scheduling", f"{first} was started ahead of {other}")
+        for victim in step.preempted if "priority" in config else ():
+            if kept := [other for other in running if self._rank(other)[0] > self._rank(victim)[0]]:
+                first, other = self._answers[victim], self._answers[kept[0]]
+                raise Violation("scheduling", f"{first} was preempted, and not {other}")
+        # vLLM pads a new request to the size of the drafts, so it may find no room for those.
+        room = config.budget - sum(count for _, _, count, _ in step.slots) > 4 * (
+            "speculation" in config
+        )
+        open_to_all = "chunked" in config and "small_cache" not in config and not self._pausing
+        if ready and room and open_to_all and step.running < MOST_SEQUENCES:
+            raise Violation(
+                "scheduling", f"{self._answers[ready[0]]} waited in a step that had room"
+            )
+
+    def _rank(self, member: Member) -> tuple[int, int]:
+        request = self._answers[member].request
+        return request.priority, self._arrivals.index(request.name)
 
 
 def _shared_length(one: list[int], other: list[int]) -> int:

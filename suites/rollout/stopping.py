@@ -1,5 +1,6 @@
 """An answer stops where its settings say, for the stated reason, and its text is its tokens."""
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -21,6 +22,8 @@ def check_stopping(answer: Answer, most_tokens: int, overlooked: Collection[str]
     keeps_stop = sampling.get("include_stop_str_in_output", False)
     skip_special = sampling.get("skip_special_tokens", True)
     room = most_tokens - len(answer.request.prompt)
+    held_back = 0 if keeps_stop else max(map(len, sampling.get("stop", [""]))) - 1
+    held_back = max(held_back, 0) if sampling.get("detokenize", True) else sys.maxsize
     shown = whole = ""
     due: dict[Any, str | None] = {}
     """Each reason that may be given, with the text if a stop string cuts that."""
@@ -43,6 +46,10 @@ def check_stopping(answer: Answer, most_tokens: int, overlooked: Collection[str]
         before, whole = shown, decode(tokens[:count], skip_special)
         # The bytes of an unfinished character are held back.
         shown = shown if whole.endswith("\ufffd") else whole
+        if answer.text_by_tokens.get(count, len(shown)) < len(shown) - held_back:
+            raise Violation(
+                "stream", f"{answer} held back more of {shown!r} than a stop string needs"
+            )
         if count > sampling.get("min_tokens", 0):
             due = _stop_strings(sampling.get("stop", []), before, shown, keeps_stop) or due
     if not due:

@@ -224,7 +224,7 @@ class Traffic:
     async def _stop(self, mode: str, stopping: Awaitable[None]) -> None:
         if self._asleep is not None:
             await self.resume()
-        await self._mark("resumed" if mode == "wait" else "pausing")
+        await self._mark("pausing")
         if mode == "abort":
             await self._mark("all aborted")
         task = asyncio.ensure_future(stopping)

@@ -21,6 +21,12 @@ class Trigger:
     config: Config
     actions: list[Action]
     avoid: Avoid
+    whole_engine: bool = False
+    """No request works on such an engine, so others of its model go without its features."""
+
+    def fit(self, other: Config) -> Config:
+        hit = self.whole_engine and other.model == self.config.model
+        return replace(other, features=other.features - self.config.features) if hit else other
 
 
 TRIGGERS: dict[str, Trigger] = {}
@@ -30,11 +36,12 @@ def id_of(name: str) -> str:
     return f"suites/rollout/test_triggers.py::test_trigger_alone[{name}]"
 
 
-def _trigger(words: str, *actions: Action) -> Callable[[Avoid], Avoid]:
+def _trigger(words: str, *actions: Action, whole_engine: bool = False) -> Callable[[Avoid], Avoid]:
     """The function takes out of a scenario what these actions show."""
 
     def register(avoid: Avoid) -> Avoid:
-        TRIGGERS[avoid.__name__.replace("_", "-")] = Trigger(config(words), [*actions], avoid)
+        name = avoid.__name__.replace("_", "-")
+        TRIGGERS[name] = Trigger(config(words), [*actions], avoid, whole_engine)
         return avoid
 
     return register
@@ -231,3 +238,8 @@ def no_adapter_beside_full_slots(config: Config, scenario: Scenario) -> Scenario
 )
 def prompt_logprobs_with_lora_head(config: Config, scenario: Scenario) -> Scenario:
     return _dropping(scenario, "prompt_logprobs") if "lora_head" in config else scenario
+
+
+@_trigger("moe raw_logprobs lora", _with(_add("r0", logprobs=0), adapter=0), whole_engine=True)
+def lora_on_an_moe_model(config: Config, scenario: Scenario) -> Scenario:
+    return scenario

@@ -31,7 +31,7 @@ OBJECTS = {
     "sent": ("core.engine_spec", "Sent", ""),
     "server": ("supervisor.server", "Server", ""),
     "startup": ("core.engine_spec", "Startup", ""),
-    "target": ("profiles.choose", "Target", "argument plugin note granted"),
+    "target": ("profiles.choose", "Target", "argument plugin note granted folders"),
     "trainer": ("supervisor.trainer", "Trainer", ""),
     "watch": ("core.device_plugin", "HealthWatch", "plugin watched"),
     "worker": ("core.device_worker", "DeviceWorker", ""),

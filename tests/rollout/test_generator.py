@@ -7,6 +7,7 @@ import pytest
 from suites.rollout import configs
 from suites.rollout.configs import FEATURES, LOGPROBS_MODES, NEVER_TOGETHER, PREMERGE
 from suites.rollout.generator import generate
+from suites.rollout.repairs import REPAIRS
 from suites.rollout.sampling_fields import KINDS, RULE_FOR
 from suites.rollout.scenario import Scenario
 from suites.rollout.triggers import TRIGGERS, id_of
@@ -35,7 +36,9 @@ def test_the_seed_alone_fixes_the_scenarios(tmp_path, monkeypatch):
 
 
 def test_every_field_that_has_a_rule_is_drawn():
-    scenarios = generate(PREMERGE["chunks"], 40, seed=0)
+    scenarios = [
+        each for c in PREMERGE.values() for each in generate(c, c.scenarios, seed=c.scenarios)
+    ]
     drawn = {
         name for each in scenarios for request in each.requests for name in request["sampling"]
     }
@@ -51,7 +54,7 @@ def test_a_trigger_is_listed_and_is_kept_out_once_and_for_all(name):
     avoided = trigger.avoid(trigger.config, own)
 
     assert any(issue.lists(id_of(name)) for issue in load_profile(find_profile("cpu")).known)
-    assert avoided != own or name == "sampling-with-drafts"
+    assert avoided != own or name in REPAIRS or trigger.fit(trigger.config) != trigger.config
     assert trigger.avoid(trigger.config, avoided) == avoided
 
 

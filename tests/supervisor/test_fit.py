@@ -165,7 +165,7 @@ def test_a_failed_start_is_the_stacks_unless_the_profile_explains_it(
     set_up, tmp_path, monkeypatch, line, raised
 ):
     supervisor, model = set_up('engine.load_format="bogus"\nlimits.kv_cache_mb=1')
-    monkeypatch.setattr(supervisor, "start", lambda *_: Section(call=lambda *_, timeout: []))
+    monkeypatch.setattr(supervisor, "start", lambda *_: Section(run=lambda *_, timeout: []))
     (log := tmp_path / "engine.log").write_text(line)
     child = Section(log=log, close=lambda: None)
 
