@@ -157,6 +157,10 @@ class Player:
                 if signature(other) == signature(failure):
                     failures.append(other)
                     return True
+            finally:
+                # Wrong weights would outlast the scenario, and make any other one fail.
+                if any(method in ("sync", "sleep") for method, _ in candidate.actions):
+                    self.close()
             return False
 
         seconds = self._fixtures.target.profile.limits.shrink_seconds
@@ -164,7 +168,10 @@ class Player:
             self.close()
             recurs = fails(scenario)
             self._fixtures.record.evidence(recurs_on_a_new_engine=recurs)
-            scenario = shrink(scenario, fails, seconds) if recurs else scenario
+            if recurs and (small := shrink(scenario, fails, seconds)) != scenario:
+                self.close()
+                del failures[2:]
+                scenario = small if fails(small) else scenario
         # A crash is explained by its log, which is the first engine's.
         found = failures[-1] if isinstance(failure, Violation) else failure
         engine = {"dtype": self._fixtures.target.dtype, **self._arguments()}
@@ -202,6 +209,7 @@ class Player:
             mode="full_and_piecewise" if "graphs" in self.config else "eager",
             prepare=partial(workloads.prepare, *self._repaired),
             variables=self._variables,
+            reloads=True,
             **self._arguments(),
         )
         return self._engine

@@ -41,6 +41,4 @@ if REPLAY:
     def test_replay(new_player):
         config, scenario, model_seeds = read_script(Path(REPLAY))
 
-        new_player(config, model_seeds=model_seeds, replaying=True).check_all(
-            [scenario], shrinking=False
-        )
+        new_player(config, model_seeds=model_seeds, replaying=True).check_all([scenario])

@@ -73,6 +73,17 @@ def _overlooking(scenario: Scenario, fault: str) -> Scenario:
     return replace(scenario, actions=scenario.actions + [action] * (action not in scenario.actions))
 
 
+def _without_reloads(scenario: Scenario) -> Scenario:
+    actions = [
+        (
+            "pause" if method == "sync" else method,
+            {**each, "level": 1} if each.get("level") == 2 else each,
+        )
+        for method, each in scenario.actions
+    ]
+    return replace(scenario, actions=actions)
+
+
 def _aborted(scenario: Scenario) -> set[str]:
     """The requests that an event may abort."""
     added, aborted = set(), set()
@@ -215,13 +226,24 @@ def stop_strings_in_one_token(config: Config, scenario: Scenario) -> Scenario:
     return scenario.with_sampling(change)
 
 
+@_trigger(_DRAFTS, _add("r0", top_k=5))
+def top_k_alone_with_speculation(config: Config, scenario: Scenario) -> Scenario:
+    if "speculation" not in config:
+        return scenario
+    return scenario.with_sampling(lambda s: {"top_p": 0.99, **s} if "top_k" in s else s)
+
+
+@_trigger("moe raw_logprobs", ("sync", {"mode": "keep"}), ("resume", {}), _add("r0", logprobs=0))
+def reload_of_an_moe_model(config: Config, scenario: Scenario) -> Scenario:
+    return _without_reloads(scenario) if config.model == "moe" else scenario
+
+
 _LORA = "dense raw_logprobs lora"
 
 
 @_trigger(_LORA, ("sync", {"mode": "keep"}), ("resume", {}), _add("r0"))
 def reload_with_lora(config: Config, scenario: Scenario) -> Scenario:
-    paused = [("pause" if method == "sync" else method, each) for method, each in scenario.actions]
-    return replace(scenario, actions=paused) if "lora" in config else scenario
+    return _without_reloads(scenario) if "lora" in config else scenario
 
 
 @_trigger(_LORA, _with(_add("r0"), adapter=0), _with(_add("r1"), adapter=1), _add("r2", logprobs=0))

@@ -11,6 +11,7 @@ PauseMode = Literal["abort", "wait", "keep"]
 Transport = Literal["device_ipc", "shared_memory"]
 
 CAPTURE_SIZES = (1, 2, 4, 8)
+RELOADS_VARIABLE = "VHIL_ENGINE_RELOADS"
 SHORTEST_CONTEXT = 640
 """What the built-in tests need, and the most tokens in one step."""
 _GRAPH_MODES = {
@@ -35,6 +36,8 @@ class EngineSpec:
     """None leaves the choice to vLLM, which makes it by the model's architecture."""
     verl: bool = False
     """Its workers have verl's extension, and can take weights from a trainer."""
+    reloads: bool = False
+    """The test will load other weights into it, without verl."""
     stock: bool = False
     prepare: Call[object] | None = None
     """Made in the engine's process before vLLM starts."""
@@ -50,9 +53,10 @@ class EngineSpec:
     @property
     def environment(self) -> dict[str, str]:
         """For what vLLM has no argument for."""
-        if self.model_runner is None:
-            return self.variables
-        return {**self.variables, "VLLM_USE_V2_MODEL_RUNNER": str(int(self.model_runner == "v2"))}
+        variables = {RELOADS_VARIABLE: "1"} if self.reloads else {}
+        if self.model_runner:
+            variables["VLLM_USE_V2_MODEL_RUNNER"] = str(int(self.model_runner == "v2"))
+        return self.variables | variables
 
     @property
     def asked(self) -> dict[str, Any]:

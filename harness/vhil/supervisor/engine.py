@@ -29,7 +29,7 @@ R = TypeVar("R")
 
 _OWN_OPTIONS = (
     *("tensor_parallel", "data_parallel", "mode", "model_runner", "dtype", "kv_cache_mb"),
-    *("verl", "stock", "prepare", "variables"),
+    *("verl", "reloads", "stock", "prepare", "variables"),
 )
 _QUIET_SECONDS = 0.25
 

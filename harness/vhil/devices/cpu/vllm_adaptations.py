@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from vhil.core.attach import hook, member
+from vhil.core.engine_spec import RELOADS_VARIABLE
 from vhil.process.hooks import after_import
 
 # numba, which the n-gram proposer uses, would raise OpenMP's thread count to its own.
@@ -46,7 +47,7 @@ def keep_weights_unpacked() -> None:
 
         def check_grouped_gemm(self: Any, layer: Any) -> Any:
             packs, instruction_set = packing_check(self, layer)
-            if not (packs and _verl_will_reload()):
+            if not (packs and _will_be_reloaded()):
                 return packs, instruction_set
             _lend_config_to_activations(module)
             return False, "none"
@@ -66,9 +67,9 @@ def _lend_config_to_activations(module: Any) -> None:
             activations[name] = in_config(config)(activation)
 
 
-def _verl_will_reload() -> bool:
+def _will_be_reloaded() -> bool:
     """Other engines keep the packed expert kernel, so that it is tested too."""
-    return "VERL_RAY_JOB_ID" in os.environ
+    return bool({"VERL_RAY_JOB_ID", RELOADS_VARIABLE} & os.environ.keys())
 
 
 def add_uneven_collectives() -> None:
