@@ -107,17 +107,19 @@ class Config:
 
     @property
     def budget(self) -> int:
-        """Tokens a step. With speculation, so few that three requests' drafts take them all."""
+        """Tokens a step. With speculation, so few that two requests' drafts take them all."""
         if "chunked" not in self:
             return 2 * self.length
         if "speculation" in self:
             # With LoRA, vLLM wants room for every request's drafts.
-            return 5 * MOST_SEQUENCES + 1 if "lora" in self else 13
+            return 5 * MOST_SEQUENCES + 1 if "lora" in self else 9
         return self.block_size * 3 // 4 + 1
 
     @property
     def evidence(self) -> list[str]:
-        return [what for what, features in _EVIDENCE.items() if self.features >= features]
+        needed = [what for what, features in _EVIDENCE.items() if self.features >= features]
+        drafts_fill_a_step = self.features >= {"chunked", "speculation"} and self.budget < 10
+        return needed + ["scored_prompts_left_out_of_a_step"] * drafts_fill_a_step
 
     @property
     def lora_slots(self) -> int:
@@ -193,18 +195,18 @@ def random_config(choices: random.Random, devices: int) -> Config:
 
 # Every two features are on together somewhere, and each with each mode.
 PREMERGE = {
-    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 18),
+    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 16),
     "adapters": config(
-        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 14
+        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 10
     ),
-    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 18),
-    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 12),
+    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 14),
+    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 10),
     "window": config(
         "window processed_logprobs chunked small_cache prefix_caching "
         "stream_interval partial_prefills",
-        12,
+        10,
     ),
-    "logits": config("dense raw_logits small_cache graphs", 6),
+    "logits": config("dense raw_logits small_cache graphs", 5),
     "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 2),
     "tp-processed_logprobs": config("dense processed_logprobs tp graphs lora lora_head", 2),
     "tp-raw_logits": config(

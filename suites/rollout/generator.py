@@ -28,7 +28,8 @@ _DRAWN_FOR_EACH = 3
 _PAUSE_MODES = ("keep", "keep", "wait", "abort")
 
 
-def generate(config: Config, count: int, seed: int) -> list[Scenario]:
+def generate(config: Config, count: int, seed: int, crowded: bool = False) -> list[Scenario]:
+    """Some scenarios are `crowded` anyway: they have many long answers at once."""
     drawn: list[Scenario] = []
 
     @hypothesis.seed(seed)
@@ -39,7 +40,7 @@ def generate(config: Config, count: int, seed: int) -> list[Scenario]:
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(_scenarios(config))
+    @hypothesis.given(_scenarios(config, crowded))
     def keep(scenario: Scenario) -> None:
         drawn.append(scenario)
 
@@ -94,8 +95,11 @@ class _Draw(Draw):
 
 
 @strategies.composite
-def _scenarios(hypothesis_draw: strategies.DrawFn, config: Config) -> Scenario:
+def _scenarios(hypothesis_draw: strategies.DrawFn, config: Config, crowded: bool) -> Scenario:
     draw = _Draw(hypothesis_draw)
+    crowded = crowded or draw.chance(
+        35 if "small_cache" in config or "speculation" in config else 10
+    )
     kinds = [kind for kind in KINDS if draw.chance(kind.percent_of_scenarios(config))]
     temperatures = draw.one_of([(0, 0.5, 1, 1.5), (0, 0.7, 1), (0.3, 0.7, 1, 1.3), (0.5, 1), (0,)])
     seeded_percent = draw.one_of([0, 0, 50, 100, 100])
@@ -105,33 +109,43 @@ def _scenarios(hypothesis_draw: strategies.DrawFn, config: Config) -> Scenario:
     names: list[str] = []
     # Several ranks are slow, and add nothing to how requests meet.
     for _ in range(draw.one_of([2, 3, 4]) if config.devices == 1 else 2):
-        for _ in range(draw.one_of([1, 2, 3, 4])):
+        for _ in range(draw.one_of([3, 4] if crowded else [1, 2, 3, 4])):
             alphabet = draw.one_of(ALPHABETS)
-            request = _request(draw, config, names, alphabet)
+            request = _request(draw, config, names, alphabet, crowded)
             sampling = {"temperature": draw.one_of(temperatures)}
+            if crowded:
+                sampling |= {"max_tokens": draw.one_of([12, 16]), "ignore_eos": True}
+                sampling |= {"prompt_logprobs": 0} if draw.chance(50) else {}
             if draw.chance(seeded_percent):
                 sampling["seed"] = 0
             room = config.length - len(request["prompt"])
             request["sampling"] = draw_sampling(draw, config, kinds, sampling, alphabet, room)
             names.append(request["name"])
             actions.append(("add", request))
-        actions.append(("step", {"count": draw.one_of([1, 2, 3, 5, 8, 13, 21])}))
+        actions.append(
+            ("step", {"count": draw.one_of([1, 2, 3, 5, 8, 13, 21][: 4 if crowded else None])})
+        )
         if draw.chance(60):
             actions += _event(draw, config, names)
     return Scenario(actions)
 
 
-def _request(draw: Draw, config: Config, names: list[str], alphabet: list[int]) -> dict[str, Any]:
+def _request(
+    draw: Draw, config: Config, names: list[str], alphabet: list[int], crowded: bool
+) -> dict[str, Any]:
     block, request = config.block_size, dict[str, Any](name=f"r{len(names)}")
     edge = draw.one_of([block, block, 2 * block, 3 * block, config.budget, 2 * config.budget])
     length = draw.one_of([edge + 1, edge, edge - 1, edge - 3, edge - 6, 1, 2, 5, 9, config.length])
-    if length >= config.length:
+    if crowded:
+        # Each soon needs a new block.
+        length = draw.one_of([block, block, 2 * block]) - draw.one_of([1, 2, 4])
+    elif length >= config.length:
         length = config.length - draw.one_of([1, 2, 5, 30])
     if names and draw.chance(15):
         request["follows"], length = draw.one_of(names), draw.one_of([1, 3, block])
     # Prompts follow one of a few texts, and some leave it at about a block's edge.
     tokens = random.Random(draw.one_of([0, 0, 1])).choices(range(PAD), k=length)
-    if draw.chance(40):
+    if draw.chance(70 if crowded else 40):
         fork = draw.one_of([0, block - 1, block, block + 1, 2 * block])
         tokens[fork : fork + 1] = [draw.one_of(range(4))] * (fork < length)
     if "speculation" in config and draw.chance(70):
@@ -147,8 +161,8 @@ def _request(draw: Draw, config: Config, names: list[str], alphabet: list[int]) 
         request["salt"] = draw.one_of(["one", "two"])
     if "priority" in config:
         request["priority"] = draw.one_of([0, 1, 2])
-    if "dp" in config and draw.chance(50):
-        request["rank"] = draw.one_of([0, 1])
+    if "dp" in config and draw.chance(85 if crowded else 50):
+        request["rank"] = draw.one_of([0, 0, 0, 1] if crowded else [0, 1])
     if draw.chance(25):
         request["slow"] = True
     return request

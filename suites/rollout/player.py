@@ -81,20 +81,15 @@ class Player:
 
     def lacking(self) -> list[str]:
         """What this engine's features are about, and has not happened yet."""
-        return [what for what in self.config.evidence if not self.judge.seen[what]]
-
-    def check_engine(self) -> None:
-        """Once scenarios have run: the features that only the workers can show."""
-        engine = self._start()
-        activity = engine.activity()
-        assert all(rank.steps for rank in activity), "a rank served nothing"
-        if "graphs" in self.config:
-            self._fixtures.record.evidence(replays=[rank.replays for rank in activity])
-            assert all(rank.replays for rank in activity), "no graph was replayed"
+        engine, seen = self._start(), self.judge.seen
+        wanted = self.config.evidence
+        for rank, did in enumerate(engine.activity()):
+            seen.update({f"steps_on_rank_{rank}": did.steps, "replays": did.replays})
+            wanted += [f"steps_on_rank_{rank}", *["replays"] * ("graphs" in self.config)]
         if "ep" in self.config:
-            assert all(rank.share_of_experts < 1 for rank in engine.startup), (
-                "a rank holds every expert"
-            )
+            shares = [rank.share_of_experts for rank in engine.startup]
+            assert max(shares) < 1, "expert parallelism is off: a rank holds every expert"
+        return [what for what in dict.fromkeys(wanted) if not seen[what]]
 
     def play(self, scenario: Scenario) -> Trace:
         models, adapters = ([str(m.path) for m in each] for each in (self._models, self._adapters))

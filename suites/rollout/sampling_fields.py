@@ -145,7 +145,7 @@ def draw_sampling(
     room: int,
 ) -> dict[str, Any]:
     """Settings that vLLM accepts, and that always leave some token to sample."""
-    sampling = {**given, "max_tokens": draw.one_of([12, 20, 7, 16, 3, 1, 2, 24])}
+    sampling = {"max_tokens": draw.one_of([12, 20, 7, 16, 3, 1, 2, 24]), **given}
     for kind in kinds:
         if draw.chance(75 if kind.percent > 80 else 35 if kind.percent < 20 else 60):
             values = kind.values

@@ -20,6 +20,7 @@ class _Timeline:
         self._seen: Counter[str] = Counter()
         self._paused = self._pausing = self._has_evicted = False
         self._arrivals = list(dict.fromkeys(name for name, _ in answers))
+        self._prefilling: set[Member] = set()
         self._admitted: set[Member] = set()
         self._aborted: set[str] = set()
         self._started: set[Member] = set()
@@ -61,6 +62,8 @@ class _Timeline:
         self._paused = {"paused": True, "pausing": False, "resumed": False}.get(
             mark.what, self._paused
         )
+        if mark.what == "all aborted":
+            self._prefilling.clear()
         self._pausing = {"pausing": True, "resumed": False}.get(mark.what, self._pausing)
         if mark.what == "cache cleared":
             self._has_evicted = False
@@ -93,6 +96,11 @@ class _Timeline:
         if config.lockstep:
             self._check_order(step, adapters)
         self._has_evicted |= step.evicted > 0
+        left_out = self._prefilling - {member for member, *_ in step.slots} - {*step.waiting}
+        for member in left_out if step.slots else ():
+            scored = "prompt_logprobs" in self._answers[member].request.sampling
+            seen["scored_prompts_left_out_of_a_step"] += scored and member[0] not in self._aborted
+        self._prefilling = set()
         for member, start, count, drafts in step.slots:
             answer = self._answers[member]
             if member[0] in self._aborted and config.lockstep:
@@ -105,7 +113,9 @@ class _Timeline:
                 self._check_cache_hit(member, start)
             self._started.add(member)
             self._admitted.add(member)
-            seen["chunks"] += start + count < len(answer.request.prompt)
+            if start + count < len(answer.request.prompt):
+                seen["chunks"] += 1
+                self._prefilling.add(member)
             self._computed[member] = max(self._computed.get(member, 0), start + count - drafts)
         self._started -= set(step.preempted)
 

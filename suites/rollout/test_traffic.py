@@ -24,15 +24,19 @@ def test_traffic_follows_the_rules(new_player, seed, name):
     first = zlib.crc32(f"{seed}/{name}".encode())
 
     def scenarios():
-        yield from generate(player.config, player.config.scenarios, first)
+        config = player.config
+        # With so few scenarios, one must fill the cache by itself.
+        crowded = config.devices > 1 and "small_cache" in config
+        yield from generate(config, config.scenarios, first, crowded)
         for start in range(first + 1000, first + 1000 + MOST_FURTHER_SCENARIOS, 6):
-            for scenario in generate(player.config, 6, start) if player.lacking() else ():
+            for scenario in (
+                generate(player.config, 6, start, crowded=True) if player.lacking() else ()
+            ):
                 yield from [scenario] * bool(player.lacking())
 
     player.check_all(scenarios())
 
     assert not player.lacking(), f"no scenario led to {' or '.join(player.lacking())}"
-    player.check_engine()
 
 
 if REPLAY:
