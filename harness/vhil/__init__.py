@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vhil.checks.evidence import assert_ran_as
     from vhil.checks.logprobs import assert_differs, assert_matches
+    from vhil.checks.modules import assert_modules_match
     from vhil.checks.record import Record
     from vhil.checks.routing import Routed, assert_routed
     from vhil.checks.tensors import assert_same_tensors
@@ -58,6 +59,7 @@ __all__ = [
     "activate",
     "assert_differs",
     "assert_matches",
+    "assert_modules_match",
     "assert_ran_as",
     "assert_routed",
     "assert_same_tensors",

@@ -27,6 +27,13 @@ class Reference(Protocol):
     def expect(self, generations: Sequence[Generation]) -> list[Expectation]: ...
 
 
+class OutputMismatch(Mismatch):
+    """Says against what and on which prompt, so that the modules can be compared next."""
+
+    reference: Reference
+    prompt: list[int]
+
+
 @dataclass(frozen=True)
 class _Comparison:
     generation: Generation
@@ -49,37 +56,39 @@ def assert_matches(
 ) -> None:
     """With `baseline`, they must also match that earlier output, for as long as tokens agree."""
     __tracebackhide__ = True
-    _check_complete(generations, label)
+    _check_complete(generations, reference, label)
     expectations = reference.expect(generations)
     limits = _limits(expectations, reference.dtype)
     triples = list(zip(generations, expectations, limits, strict=True))
     comparisons = [_Comparison(got, want.logprobs, limit) for got, want, limit in triples]
-    _judge(comparisons, reference.record, "logprob_error", label, "the reference")
+    _judge(comparisons, reference, "logprob_error", label, "the reference")
     _check_enough_judged(limits, reference.record, label)
     for got, want, limit in triples:
         shortfall = want.best - want.logprobs[:, 0]
         if (wrong := np.flatnonzero(shortfall > 2 * limit)).size:
-            raise Mismatch(
+            raise _mismatch(
                 f"{label} did not pick the likeliest token at position {wrong[0]}: "
-                f"{got.tokens[wrong[0]]} is {shortfall[wrong[0]]:.4g} behind\n{_describe(got)}"
+                f"{got.tokens[wrong[0]]} is {shortfall[wrong[0]]:.4g} behind",
+                got,
+                reference,
             )
     if baseline is not None:
         paired = zip(generations, baseline, limits, strict=True)
         comparisons = [_against(got, earlier, limit) for got, earlier, limit in paired]
-        _judge(comparisons, reference.record, "baseline_error", label, "its baseline")
+        _judge(comparisons, reference, "baseline_error", label, "its baseline")
 
 
 def assert_differs(generations: Sequence[Generation], reference: Reference) -> None:
     """They are clearly not this model's, which shows that a match with another means something."""
     __tracebackhide__ = True
-    _check_complete(generations, "the engine")
+    _check_complete(generations, reference, "the engine")
     expectations = reference.expect(generations)
     triples = zip(generations, expectations, _limits(expectations, reference.dtype), strict=True)
     if not any((_Comparison(g, e.logprobs, limit).errors > limit).any() for g, e, limit in triples):
         raise Mismatch("the engine still matches the weights that it should have left behind")
 
 
-def _check_complete(generations: Sequence[Generation], label: str) -> None:
+def _check_complete(generations: Sequence[Generation], reference: Reference, label: str) -> None:
     __tracebackhide__ = True
     if not generations:
         raise Mismatch(f"{label} gave no output")
@@ -91,10 +100,8 @@ def _check_complete(generations: Sequence[Generation], label: str) -> None:
                 + _describe(generation)
             )
         if (broken := np.flatnonzero(~np.isfinite(generation.logprobs).all(axis=1))).size:
-            raise Mismatch(
-                f"{label} gave a log-probability that is not finite at position {broken[0]}\n"
-                + _describe(generation)
-            )
+            message = f"{label} gave a log-probability that is not finite at position {broken[0]}"
+            raise _mismatch(message, generation, reference)
 
 
 def _limits(expectations: Sequence[Expectation], dtype: str) -> list[NDArray[np.float64]]:
@@ -135,9 +142,10 @@ def _against(got: Generation, earlier: Generation, limits: NDArray[np.float64]) 
 
 
 def _judge(
-    comparisons: Sequence[_Comparison], record: Record, name: str, label: str, other: str
+    comparisons: Sequence[_Comparison], reference: Reference, name: str, label: str, other: str
 ) -> None:
     __tracebackhide__ = True
+    record = reference.record
     errors = np.concatenate([comparison.errors for comparison in comparisons])
     limits = np.concatenate([comparison.limits for comparison in comparisons])
     if np.isfinite(limits).any():
@@ -153,13 +161,21 @@ def _judge(
             errors=comparison.errors.tolist(),
             limits=[float(limit) if np.isfinite(limit) else None for limit in comparison.limits],
         )
-        raise Mismatch(
+        raise _mismatch(
             f"{label} differs from {other} at position {position}: token "
             f"{got.top_ids[position, column]} has {got.logprobs[position, column]:.6f}, expected "
             f"{comparison.expected[position, column]:.6f} (limit {comparison.limits[position]:.2g})"
             f"\n{(errors > limits).sum()} of {np.isfinite(limits).sum()} judged positions are over"
-            f" their limit\n{_describe(got)}"
+            " their limit",
+            got,
+            reference,
         )
+
+
+def _mismatch(message: str, got: Generation, reference: Reference) -> OutputMismatch:
+    error = OutputMismatch(f"{message}\n{_describe(got)}")
+    error.reference, error.prompt = reference, got.prompt
+    return error
 
 
 def _describe(generation: Generation) -> str:

@@ -23,6 +23,7 @@ class Record:
         self.measurements: dict[str, Measurement] = {}
         self.models: list[str] = []
         self.curve: ErrorCurve | None = None
+        self.module_curve: ErrorCurve | None = None
         self._sizes: dict[str, int] = {}
         self._room = _MOST_CHARACTERS
 

@@ -20,6 +20,7 @@ from vhil.core.engine_spec import EngineSpec, PauseMode
 from vhil.core.errors import UsageError
 from vhil.core.generation import Completion, Generation
 from vhil.core.messages import Call, Returned
+from vhil.core.module_comparison import Image
 from vhil.process.serve import perform
 
 R = TypeVar("R")
@@ -63,6 +64,10 @@ class LiveEngine:
 
         generations: list[Generation] = self._run(generate_all)
         return generations
+
+    def generate_alone(self, prompt: list[int], tokens: int, image: Image | None) -> Generation:
+        generation: Generation = self._run(self._generate, prompt, tokens, None, image)
+        return generation
 
     def on_ranks(self, call: Call[R]) -> list[Returned[R]]:
         with tempfile.TemporaryDirectory() as folder:
@@ -130,7 +135,9 @@ class LiveEngine:
     def _unfinished(self) -> int:
         return int(self._llm.output_processor.get_num_unfinished_requests())
 
-    async def _generate(self, prompt: list[int], tokens: int, rank: int | None) -> Generation:
+    async def _generate(
+        self, prompt: list[int], tokens: int, rank: int | None, image: Image | None = None
+    ) -> Generation:
         sampling = hook("vllm:SamplingParams")(
             temperature=0,
             max_tokens=tokens,
@@ -138,11 +145,16 @@ class LiveEngine:
             logprobs=_TOP_LOGPROBS,
             detokenize=False,
         )
+        request: dict[str, Any] = {"prompt_token_ids": prompt}
+        if image is not None:
+            request["multi_modal_data"] = {"image": hook("PIL.Image:fromarray")(image)}
         request_id = str(next(self._request_ids))
         async for output in self._llm.generate(
-            {"prompt_token_ids": prompt}, sampling, request_id, data_parallel_rank=rank
+            request, sampling, request_id, data_parallel_rank=rank
         ):
             last = output
+        if image is not None:  # Its one token has become many.
+            prompt = list(last.prompt_token_ids)
         completion = last.outputs[0]
         sampled = list(completion.token_ids)
         rows = [{t: entry.logprob for t, entry in row.items()} for row in completion.logprobs or []]

@@ -36,11 +36,23 @@ class NearTies:
         # For each choice, the ids and scores of the chosen and of the runner-up.
         self._choices: list[tuple[Any, Any]] = []
         self._tie_widths: list[float] = []
-        self._ties = 0
+        self._tied: list[Any] = []
 
     @property
     def found(self) -> bool:
-        return self._ties > 0
+        return any(tied.any() for tied in self._tied)
+
+    @property
+    def choices(self) -> int:
+        return len(self._choices)
+
+    def positions(self, choices: slice, count: int) -> Any:
+        """Which of `count` positions have a near-tie in any of those choices."""
+        tied = torch.zeros(count, dtype=torch.bool)
+        for each in self._tied[choices]:
+            if each.numel() % count == 0:
+                tied |= each.reshape(count, -1).any(dim=1)
+        return tied
 
     @property
     def has_routing(self) -> bool:
@@ -62,7 +74,7 @@ class NearTies:
             ids, best = next(choices)
             moved = (_margin(scores.gather(-1, ids).double()) - _margin(best)).nan_to_num()
             self._tie_widths.append(_TIE_MULTIPLE * float(moved.square().mean().sqrt()))
-            self._ties += int((_margin(best) <= self._tie_widths[-1]).sum())
+            self._tied.append(_margin(best) <= self._tie_widths[-1])
             return ids[..., :k]
 
         return _Choosing(choose)

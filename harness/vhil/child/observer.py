@@ -8,9 +8,10 @@ import torch
 
 from vhil.child.context import current
 from vhil.child.digests import digest
+from vhil.child.model_outline import decoder_layers
 from vhil.child.model_runner import runner_of
 from vhil.child.replays import count_replays
-from vhil.core.attach import around, hook, member, missing
+from vhil.core.attach import around, hook, member
 from vhil.core.engine_spec import Activity, Startup
 
 
@@ -28,10 +29,7 @@ class Observer:
         around(self.worker, "execute_model", self._step)
         around(self.worker, "execute_dummy_batch", self._dummy_batch)
         self._start_counting_replays()
-        layers = [m for m in model_of(self.worker).modules() if _is_decoder_layer(m)]
-        if not layers:
-            raise missing("decoder layer that vhil can recognise in this model")
-        for layer in layers:
+        for layer in decoder_layers(model_of(self.worker))[0]:
             layer.register_forward_pre_hook(self._count_eager_layer)
         compilation = self.worker.vllm_config.compilation_config
         graph_mode = member(compilation, "cudagraph_mode")
@@ -111,10 +109,6 @@ def _share_of_experts(model: Any) -> float:
         if hasattr(layer, "w13_weight") and hasattr(layer, "global_num_experts"):
             return float(len(layer.w13_weight) / layer.global_num_experts)
     return 1.0
-
-
-def _is_decoder_layer(module: Any) -> bool:
-    return type(module).__name__.endswith(("DecoderLayer", "TransformerBlock", "GPT2Block"))
 
 
 def attach(worker: Any) -> Startup:

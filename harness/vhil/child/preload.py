@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 TORCH = ("torch",)
 TRANSFORMERS = (
-    "vhil.child.reference",
+    "vhil.child.module_reference",
+    "vhil.child.shrunk_models",
     "vhil.child.tiny_models",
     "transformers.models.qwen3_moe.modeling_qwen3_moe",
 )
@@ -17,6 +18,7 @@ ENGINE = (
     "vllm.model_executor.models.qwen3_moe",
     "vhil.child.engine",
     "vhil.child.extension",
+    "vhil.child.module_recorder",
 )
 VERL = (*ENGINE, "vhil.child.verl_server", "vhil.child.trainer", "verl.workers.engine.fsdp.utils")
 PARENT_NAMES = {(): "stock", TORCH: "torch", TRANSFORMERS: "host", ENGINE: "vllm", VERL: "verl"}

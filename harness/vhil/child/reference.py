@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 
 from vhil.child.near_ties import NearTies
+from vhil.child.tiny_models import model_class
 from vhil.core.errors import UsageError
 from vhil.core.generation import Expectation, Generation, prompts
 
@@ -45,7 +46,8 @@ def _noise(model: str, dtype: str) -> float:
     exact, rounded, _ = _passes(
         model,
         dtype,
-        torch.tensor(prompts(1, _NOISE_TOKENS)) % _load(model, "float32").config.vocab_size,
+        torch.tensor(prompts(1, _NOISE_TOKENS))
+        % load(model, "float32").config.get_text_config().vocab_size,
         0,
     )
     likeliest = exact.topk(_NOISE_LIKELIEST).indices
@@ -58,7 +60,7 @@ def _other(dtype: str) -> str:
 
 
 def _logits(model: str, dtype: str, ids: Any, routing: Any) -> Any:
-    loaded = _load(model, dtype)
+    loaded = load(model, dtype)
     with routing:
         return loaded(ids, use_cache=False).logits[0]
 
@@ -95,7 +97,7 @@ def _passes(model: str, dtype: str, ids: Any, first: int) -> Any:
     return torch.stack([exact, rounded, flipped])
 
 
-def _load(model: str, dtype: str) -> Any:
+def load(model: str, dtype: str) -> Any:
     """The latest four are kept, and any more that are small."""
     key = model, dtype
     _loaded[key] = _loaded.pop(key) if key in _loaded else _read(model, dtype)
@@ -106,7 +108,7 @@ def _load(model: str, dtype: str) -> Any:
 
 def _read(model: str, dtype: str) -> tuple[Any, int]:
     try:
-        loaded = AutoModelForCausalLM.from_pretrained(
+        loaded = model_class(AutoConfig.from_pretrained(model)).from_pretrained(
             model, dtype=getattr(torch, dtype), attn_implementation="eager"
         )
     except ValueError as error:

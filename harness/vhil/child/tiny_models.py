@@ -1,13 +1,16 @@
 """Seeded models in which every tensor is random."""
 
+import contextlib
 import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vhil.child.families import FAMILIES
+from vhil.child.model_outline import kind_of
 from vhil.child.tiny_tokenizer import EOS_ID, PAD_ID, VOCABULARY, save_tokenizer
 from vhil.core.attach import missing
 
@@ -23,17 +26,30 @@ def make_tiny_model(family: str, seed: int, dtype: str, folder: Path) -> None:
     save_tokenizer(folder)
 
 
+def model_class(config: Any) -> Any:
+    """For a model with an encoder, the class that has it too: checkpoints are named for that."""
+    is_nested = config.get_text_config() is not config
+    if is_nested and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def without_weights(config: Any, dtype: str = "float32") -> Any:
+    with torch.device("meta"):
+        return model_class(config).from_config(config, dtype=getattr(torch, dtype))
+
+
 def save_random_model(
     config: Any, seed: int, dtype: str, folder: Path, level_bias: bool = False
 ) -> None:
     """With `level_bias`, all experts get one random correction bias, which sways no choice."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    model = without_weights(config, dtype)
     model.to_empty(device="cpu").tie_weights()
+    centred = {f"{name}.weight" for name, each in model.named_modules() if _adds_one(each)}
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
-            drawn = _draw(name, tensor.shape, generator)
+            drawn = _draw(name, tensor.shape, generator) - int(name in centred)
             if level_bias and name.endswith("correction_bias"):
                 drawn = drawn.flatten()[0]
             if config.model_type == "glm_moe_dsa" and name.endswith("kv_a_proj_with_mqa.weight"):
@@ -45,13 +61,27 @@ def save_random_model(
     model.save_pretrained(folder)
 
 
+def _adds_one(module: Any) -> bool:
+    """Some norms scale by one plus their weight, and at twice the size attention is too sharp."""
+    weight = getattr(module, "weight", None)
+    if kind_of(module) != "norm" or weight is None or weight.ndim != 1:
+        return False
+    with torch.no_grad(), contextlib.suppress(TypeError, AttributeError, RuntimeError, ValueError):
+        for parameter in module.parameters():
+            parameter.zero_()
+        return bool(module(torch.arange(len(weight), dtype=weight.dtype)[None]).any())
+    return False
+
+
 def _draw(name: str, shape: Any, generator: Any) -> Any:
     """Scaled so that each tensor, a norm or a bias included, has a clear say in the output."""
     normal = torch.randn(shape, generator=generator)
     if name.endswith("bias"):
         return normal * (0.05 if "correction" in name else 0.2)
-    if len(shape) == 1:
+    if len(shape) <= 1:
         return 1 + normal.clamp(-2, 2) / 4
+    if "patch_embed" in name:
+        return normal * shape[1:].numel() ** -0.5
     if "embed" in name:
         return normal
     # A sharp gate gives the last expert chosen a small weight, so a near-tie disturbs little.

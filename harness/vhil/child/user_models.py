@@ -13,6 +13,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
+from vhil.child.shrinking import with_layers
+from vhil.child.shrunk_models import config_of, shrunk
 from vhil.child.tiny_models import save_random_model
 from vhil.core.errors import MachineFault, UsageError
 
@@ -58,8 +60,8 @@ def check(source: Path, trust_remote_code: bool) -> None:
             safe_open(shard, "pt")
 
 
-def cut(source: Path, layers: int, seed: int, dtype: str, folder: Path) -> None:
-    """The source's architecture with fewer layers, and random weights."""
+def cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) -> None:
+    """The source's architecture with random weights: with that many layers, or else shrunk."""
     with _blaming(source):
         _cut(source, layers, seed, dtype, folder)
 
@@ -70,17 +72,10 @@ def perturb(source: Path, seed: int, folder: Path) -> None:
         _perturb(source, seed, folder)
 
 
-def _cut(source: Path, layers: int, seed: int, dtype: str, folder: Path) -> None:
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    for name, value in vars(config).items():
-        if name.endswith("_types") and isinstance(value, list):
-            setattr(config, name, value[: layers - 1] + value[-1:])
-    config.num_hidden_layers = layers
-    # The last layer stays an MoE layer in a model that starts with dense ones.
-    for name in ("first_k_dense_replace", "moe_layer_start_index", "moe_layer_end_index"):
-        if isinstance(getattr(config, name, None), int):
-            setattr(config, name, min(getattr(config, name), layers - 1))
-    vars(config).pop("quantization_config", None)
+def _cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) -> None:
+    table = AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
+    table.pop("quantization_config", None)
+    config = config_of(with_layers(table, layers, keep_last=True)) if layers else shrunk(table)
     _copy_beside_weights(source, folder)
     (folder / "model.safetensors.index.json").unlink(missing_ok=True)
     save_random_model(config, seed, dtype, folder)

@@ -16,6 +16,7 @@ from vhil.results.folder import PAGE, VERDICT
 from vhil.results.ownership import holding, is_ours, refuse_others
 from vhil.results.reports import add_to_step_summary, publishing, report_files, write_reports
 from vhil.results.search import Found, search
+from vhil.results.surveys import lost_ground
 from vhil.results.verdict import judge
 from vhil.run.signals import stopping_on_sigterm
 
@@ -85,6 +86,7 @@ def _gate(args: argparse.Namespace) -> int:
     verdict = judge(
         runs, allow_flaky=args.allow_flaky, gate=True, require=args.require, remarks=found.unread
     )
+    verdict.findings += lost_ground(verdict.targets, baselines)
     comparisons = compare(verdict.targets, baselines) if args.baseline else []
     with publishing(verdict, args.out, folders):
         refuse_others([*report_files(args.out, folders), args.out / VERDICT])

@@ -51,6 +51,12 @@ class EngineSpec:
         return self.tensor_parallel * self.data_parallel
 
     @property
+    def is_plain(self) -> bool:
+        """Each module is called by Python, on the tokens of the requests and no others."""
+        eager = self.overrides.get("enforce_eager", self.mode == "eager")
+        return eager and self.data_parallel == 1 and not self.overrides.get("speculative_config")
+
+    @property
     def environment(self) -> dict[str, str]:
         """For what vLLM has no argument for."""
         variables = {RELOADS_VARIABLE: "1"} if self.reloads else {}

@@ -36,6 +36,14 @@ class Mismatch(AssertionError):
     """The numbers are wrong."""
 
 
+class ModuleMismatch(Mismatch):
+    """They first go wrong in `module`. `rank` is None where several ranks have the error."""
+
+    def __init__(self, message: str, module: str, rank: int | None, phase: str) -> None:
+        super().__init__(message)
+        self.module, self.rank, self.phase = module, rank, phase
+
+
 class Stopped(VhilError):
     """A signal, or a run that gave no verdict, ends a command that makes many runs."""
 

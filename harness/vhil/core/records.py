@@ -31,6 +31,8 @@ class Cause(BaseModel):
     blame: Literal["stack", "machine", "setup", "undetermined"] = "undetermined"
     rank: int | None = None
     operator: str | None = None
+    module: str | None = None
+    """The first that differs from the reference, as the checkpoint names it."""
     phase: str | None = None
     advice: str = ""
     detail: str = ""
@@ -54,13 +56,15 @@ class Measurement(BaseModel):
 
 
 class ErrorCurve(BaseModel):
-    """Error by token position, for the prompt on which a comparison failed."""
+    """Error by token position, or by module, for the prompt on which a comparison failed."""
 
     label: str
     errors: list[float | None]
     """None where the engine gave no finite number."""
     limits: list[float | None]
     """None where the position was not judged."""
+    modules: list[str] = []
+    """Their names, in a curve by module."""
 
 
 class Attempt(BaseModel):
@@ -84,6 +88,7 @@ class Result(Attempt):
     suite: str
     evidence: dict[str, Any] = {}
     curve: ErrorCurve | None = None
+    module_curve: ErrorCurve | None = None
     models: list[str] = []
     """Those that the test asked for, each with its role, seed and source."""
     known_issue: str | None = None
@@ -92,6 +97,8 @@ class Result(Attempt):
     """That listing was read from upstream's source, and had not been seen on a device."""
     exploratory: bool = False
     """It tries new inputs in each run, so its failure is newly found, and may be long-standing."""
+    survey: bool = False
+    """It is one row of a table, and may skip only until a baseline has seen it pass."""
     rerun: str = ""
     """A shell command, already quoted, that runs this test again."""
     earlier_attempts: list[Attempt] = []

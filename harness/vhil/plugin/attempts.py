@@ -12,7 +12,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from vhil.child.preload import preload_for
-from vhil.core.errors import ExitCode
+from vhil.core.errors import ExitCode, Mismatch
 from vhil.core.records import Attempt, Outcome, Problem, Result
 from vhil.core.secrets import redact
 from vhil.core.terminal import as_text
@@ -29,6 +29,7 @@ from vhil.results.logs import tail
 from vhil.results.merge import is_regression, settle
 from vhil.supervisor.causes import excerpt
 from vhil.supervisor.children import Trial
+from vhil.supervisor.diagnosis import Diagnosis, diagnose
 
 RESULT_ATTRIBUTE = "vhil_result"
 _BODY = pytest.StashKey[CodeType | None]()
@@ -157,6 +158,7 @@ class Attempts:
         trial = run.supervisor.begin(item.nodeid, demands.device_count(healthy), blocking)
         trial.preload = preload_for(demands.capabilities)
         seen = self._seen = Observed()
+        diagnosis = None
         try:
             seen.reports = runtestprotocol(item, log=False, nextitem=nextitem)
             # Of a unittest's errors, pytest reports one a phase and keeps the rest.
@@ -165,6 +167,8 @@ class Attempts:
             for report in seen.reports:
                 if report.failed and not seen.errors:  # A plugin had the last word on it.
                     seen.add(report, None)
+            if not blocking and any(isinstance(error, Mismatch) for error in seen.errors):
+                diagnosis = self._diagnose(self._result(item, seen, trial, began), seen)
             run.supervisor.end(failed=bool(seen.errors), last=nextitem is None)
         except (KeyboardInterrupt, pytest.exit.Exception):
             if seen.errors:
@@ -172,7 +176,16 @@ class Attempts:
             raise
         finally:
             self._seen = None
-        return _Attempt(self._result(item, seen, trial, began), seen)
+        result = self._result(item, seen, trial, began)
+        if diagnosis:
+            diagnosis.add_to(result)
+        return _Attempt(result, seen)
+
+    def _diagnose(self, result: Result, seen: Observed) -> Diagnosis | None:
+        if result.outcome is not Outcome.FAILED:
+            return None
+        self._keep(result)
+        return diagnose(self._run.supervisor, seen.culprit)
 
     def _result(self, item: pytest.Item, seen: Observed, trial: Trial, began: float) -> Result:
         run = self._run
@@ -186,7 +199,9 @@ class Attempts:
             measurements=trial.record.measurements,
             models=trial.record.models,
             exploratory=item.get_closest_marker("exploratory") is not None,
+            survey=item.get_closest_marker("survey") is not None,
             curve=trial.record.curve,
+            module_curve=trial.record.module_curve,
             rerun=rerun_command(run, item.stash.get(ARGUMENT, item.nodeid)),
         )
         if trial.events:
@@ -222,7 +237,10 @@ def _align_reports(reports: list[pytest.TestReport], result: Result) -> None:
             report.outcome, report.wasxfail = "skipped", f"known issue: {result.known_issue}"
     elif result.cause and result.outcome in (Outcome.FAILED, Outcome.INFRA):
         first.outcome = "failed"
-        first.longrepr = f"{result.cause.line}\nRerun: {result.rerun}\n\n{result.cause.detail}"
+        lines = "\n".join(
+            filter(None, [result.cause.line, result.module_curve and result.cause.advice])
+        )
+        first.longrepr = f"{lines}\nRerun: {result.rerun}\n\n{result.cause.detail}"
         vars(first).pop("wasxfail", None)
     for report in reports:
         _screen(report)

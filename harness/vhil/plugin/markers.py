@@ -16,6 +16,7 @@ _MARKERS = (
     "needs(*capabilities): skip where the target lacks one",
     "shares_engine(*parameters): run the file's tests with equal values of these one after another",
     "exploratory: tries new inputs in each run, so a failure is newly found, not newly failing",
+    "survey: one row of a table; with a baseline in which it passed, to skip is a regression",
     "premerge: run in both tiers, as an unmarked test does",
     "nightly: run in the nightly tier only",
 )

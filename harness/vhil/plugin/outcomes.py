@@ -88,6 +88,8 @@ def judge(result: Result, seen: Observed, trial: Trial, known: Sequence[KnownIss
         result.outcome, result.cause = Outcome.SKIPPED, _cause_of_skip(skip)
         if seen.unfit_model:
             result.cause.blame = "setup"
+        if result.survey and (listed := _explaining(result.cause, known)):
+            result.known_issue = listed.link
     if result.outcome is Outcome.PASSED and not seen.witness.body_ran:
         line = "its body never ran: an option, a plugin or a conftest.py passed over it"
         result.outcome, result.cause = Outcome.NOT_RUN, Cause(kind="not-run", line=line)

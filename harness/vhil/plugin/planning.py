@@ -35,7 +35,7 @@ def _fixtures(item: pytest.Item) -> set[str]:
 
 def engine_group(item: pytest.Item) -> str:
     """Tests that may share a child: those of one file that `shares_engine` does not part."""
-    if "trainer" in _fixtures(item):
+    if "trainer" in _fixtures(item) and not item.get_closest_marker("shares_engine"):
         return item.nodeid
     # An object's address would differ from one worker or shard to the next.
     values = re.sub(r" at 0x[0-9a-f]+", "", str(shared_values(item)))

@@ -104,12 +104,20 @@ class ModelSource(Section):
     path: Text | None = None
     layers: Count | None = None
     """Keep only the config, cut to this many layers, and draw random weights."""
+    shrink: bool = False
+    """Keep only the config, make it narrow and shallow, and draw random weights."""
 
     @model_validator(mode="after")
     def _one_source(self) -> "ModelSource":
         if (self.hub is None) == (self.path is None):
             raise ValueError("give either `hub` or `path`")
+        if self.layers and self.shrink:
+            raise ValueError("give either `layers` or `shrink`")
         return self
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.layers or self.shrink)
 
 
 class Models(Section):

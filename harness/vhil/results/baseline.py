@@ -1,4 +1,4 @@
-"""What changed since earlier runs. It informs the reader; only a profile's limit can fail."""
+"""What changed since earlier runs. It informs the reader, and fails nothing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

@@ -77,7 +77,12 @@ def cause_line(cause: Cause, most: int = 500) -> str:
 
 
 def cause_facts(cause: Cause) -> str:
-    facts = {"rank": cause.rank, "operator": cause.operator, "phase": cause.phase}
+    facts = {
+        "module": cause.module,
+        "rank": cause.rank,
+        "operator": cause.operator,
+        "phase": cause.phase,
+    }
     known = [f"{name} {value}" for name, value in facts.items() if value is not None]
     blame = [] if cause.blame == "undetermined" else [f"blame: {cause.blame}"]
     return one_line(", ".join([cause.kind, *known, *blame]))
@@ -95,7 +100,14 @@ def by_cause(targets: list[Target], outcomes: tuple[Outcome, ...] = TROUBLE) -> 
             if result.outcome in outcomes:
                 cause = cause_of(result)
                 shape = without_numbers(cause.line[:500])
-                key = (result.outcome, cause.kind, cause.operator, shape, result.known_issue)
+                key = (
+                    result.outcome,
+                    cause.kind,
+                    cause.operator,
+                    cause.module,
+                    shape,
+                    result.known_issue,
+                )
                 group = groups.setdefault(key, CauseGroup(result.outcome, cause))
                 group.tests.append((target.name, result))
     return sorted(groups.values(), key=lambda g: (WORST_FIRST.index(g.outcome), -len(g.tests)))

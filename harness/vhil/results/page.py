@@ -14,6 +14,7 @@ from vhil.core import text
 from vhil.core.records import Attempt, Measurement, Outcome, Result
 from vhil.results import digest, logs, plots
 from vhil.results.baseline import Comparison
+from vhil.results.surveys import surveys
 from vhil.results.verdict import Verdict
 
 _LOG_TAIL = 4000
@@ -67,6 +68,7 @@ def index_html(
         marks=_MARKS,
         Outcome=Outcome,
         plots=plots,
+        zip=zip,
     )
     targets = verdict.targets
     tests: dict[tuple[str, str], list[Result]] = {}
@@ -81,6 +83,7 @@ def index_html(
         environments={target.name: digest.environment(target) for target in targets},
         changed={comparison.target: comparison.stack for comparison in comparisons},
         newly_failing={c.target: set(c.newly_failing) for c in comparisons},
+        surveys=surveys(targets),
         tests=tests,
     )
     return text.printable(page)

@@ -1,10 +1,11 @@
 """The geometry of the page's plots; the template draws it as SVG."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from vhil.core.records import ErrorCurve
-from vhil.core.text import count, quantity
+from vhil.core.text import clip, count, quantity
 from vhil.results.baseline import Trend
 
 Point = tuple[float, float]
@@ -20,7 +21,7 @@ class CurvePlot:
     over: list[Point]
     not_finite: list[Point]
     limit_path: str
-    x_ticks: list[tuple[float, int]]
+    x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     caption: str
 
@@ -76,16 +77,29 @@ def curve_plot(curve: ErrorCurve) -> CurvePlot:
             plot.limit_path += f"H{x(end - 0.5)}"
         joined = limit is not None
 
-    plot.x_ticks = [(x(tick), tick) for tick in range(0, size, max(1, math.ceil(size / 8)))]
+    modules = curve.modules if len(curve.modules) == size else []
+    ticks = _layer_ticks(modules) if modules else [(tick, str(tick)) for tick in range(size)]
+    plot.x_ticks = [(x(at), label) for at, label in ticks[:: max(1, math.ceil(len(ticks) / 8))]]
     decades = range(top, bottom - 1, -math.ceil((top - bottom) / 5))
     plot.y_ticks = [(y(exponent), f"1e{exponent}") for exponent in decades]
     bad = [position for position in range(size) if badness(position)[0]]
-    plot.caption = f"{len(bad):,} of {count(size, 'position')} broke the limit"
+    what = "module" if modules else "position"
+    plot.caption = f"{len(bad):,} of {count(size, what)} broke the limit"
     if bad:
-        plot.caption += f", first position {bad[0]}: {quantity(errors[bad[0]])}"
+        first = clip(modules[bad[0]], 200) if modules else f"position {bad[0]}"
+        plot.caption += f", first {first}: {quantity(errors[bad[0]])}"
         if limits[bad[0]] is not None:
             plot.caption += f" against {quantity(limits[bad[0]])}"
     return plot
+
+
+def _layer_ticks(modules: list[str]) -> list[tuple[int, str]]:
+    """Where each layer's modules begin."""
+    starts: dict[str, int] = {}
+    for at, name in enumerate(modules):
+        if found := re.search(r"\.(\d{1,4})(\.|$)", name):
+            starts.setdefault(f"layer {found[1]}", at)
+    return [(at, label) for label, at in starts.items()]
 
 
 def trend_plot(trend: Trend) -> TrendPlot:

@@ -7,6 +7,7 @@ from vhil.core.records import Outcome
 from vhil.core.text import clip, count
 from vhil.results import digest
 from vhil.results.markdown import code, table, words
+from vhil.results.surveys import surveys
 from vhil.results.verdict import Verdict
 
 # A GitHub comment holds 65,536 characters.
@@ -25,6 +26,7 @@ def summary_markdown(verdict: Verdict, changes: Sequence[str]) -> str:
         _bullets(verdict.reasons),
         _grid(verdict),
         *_failures(verdict),
+        _section("Surveys", [f"{s.target}, {s.test}: {s.tally}" for s in surveys(verdict.targets)]),
         _section("Since the baseline", changes),
         _section("Known issues", digest.known_issues(verdict.targets)),
         _section("Selected by changed paths", digest.selection_reasons(verdict.targets)),

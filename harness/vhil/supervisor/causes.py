@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from vhil.core.errors import CannotAttach, MachineFault, Mismatch, UsageError
+from vhil.core.errors import CannotAttach, MachineFault, Mismatch, ModuleMismatch, UsageError
 from vhil.core.locations import cache_dir
 from vhil.core.records import Cause
 from vhil.core.secrets import redact
@@ -64,7 +64,10 @@ def cause_of(error: BaseException, triage: Triage) -> Cause:
     if isinstance(error, AssertionError):
         kind = "mismatch" if isinstance(error, Mismatch) else "assertion"
         line = excerpt(message, _LONGEST_ASSERTION).partition("\n")[0]
-        return Cause(kind=kind, line=line, blame="stack")
+        cause = Cause(kind=kind, line=line, blame="stack")
+        if isinstance(error, ModuleMismatch):
+            cause.module, cause.rank, cause.phase = error.module, error.rank, error.phase
+        return cause
     if not isinstance(error, ChildFailure):
         return Cause(kind="python-error", line=_first_line(summarise(error)))
     logged = redact(triage.message or triage.line or "")[:_LONGEST_LINE]

@@ -15,7 +15,7 @@ from vhil.child.context import confirm_devices
 from vhil.child.preload import TORCH, TRANSFORMERS
 from vhil.core.deferred import call
 from vhil.core.device_plugin import DeviceEvent
-from vhil.core.engine_spec import Startup
+from vhil.core.engine_spec import EngineSpec, Startup
 from vhil.core.messages import Call
 from vhil.devices.leases import Lease
 from vhil.process.child import Child, gather
@@ -61,6 +61,11 @@ class Trial:
     devices: list[str] = field(default_factory=list)
     events: list[DeviceEvent] = field(default_factory=list)
     leaks: list[str] = field(default_factory=list)
+    specs: list[EngineSpec] = field(default_factory=list)
+    """Of its engines and servers. These three are for finding the module behind a mismatch."""
+    last_engine: Any = None
+    last_logits: tuple[object, list[int]] = (None, [])
+    """The reference that was last asked for logits, and the longest sequence that it was given."""
 
 
 class Supervisor:
@@ -109,9 +114,7 @@ class Supervisor:
             self._idle, kept.last_user = kept, trial.name
             self._children.remove(kept.child)
         ended = bool(self._children)
-        while self._children:
-            self._children.pop().close()
-        self._shared.clear()
+        self.close_children()
         if ended or (failed and trial.devices):
             trial.events, trial.leaks = self._inspect()
         spoilt = any(event.hardware for event in trial.events)
@@ -119,6 +122,11 @@ class Supervisor:
             if spoilt or last or not self._idle or self._devices.wanted_by_others:
                 self._vacate()
             self._testing = False
+
+    def close_children(self) -> None:
+        while self._children:
+            self._children.pop().close()
+        self._shared.clear()
 
     def finish(self) -> None:
         """No test follows, so the idle child goes, and its devices are checked."""

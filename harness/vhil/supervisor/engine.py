@@ -1,5 +1,6 @@
 """The supervisor's handle on a live engine."""
 
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from vhil.core.deferred import call, call_of, deferred_imports
 from vhil.core.engine_spec import Activity, EngineSpec, PauseMode, Startup
 from vhil.core.errors import UsageError
 from vhil.core.generation import Completion, Generation, Prompt
+from vhil.core.module_comparison import Image, Recording
 from vhil.core.secrets import remember
 from vhil.process.child import Child
 from vhil.supervisor.children import Supervisor
@@ -20,7 +22,7 @@ from vhil.supervisor.models import Model
 from vhil.supervisor.workloads import workload_call
 
 with deferred_imports():
-    from vhil.child import observer
+    from vhil.child import module_recorder, observer
     from vhil.child.engine import LiveEngine
     from vhil.child.settled import settled
 
@@ -60,7 +62,10 @@ def specify(
     require_fit(supervisor, spec)
     if supervisor.trial.blocking and supervisor.target.plugin.blocking_needs_eager:
         spec = replace(spec, mode="eager")
-    return replace(spec, stock=spec.stock or supervisor.cold, context=default_context(spec))
+    spec = replace(spec, stock=spec.stock or supervisor.cold, context=default_context(spec))
+    supervisor.trial.specs.append(spec)
+    supervisor.trial.last_engine = None
+    return spec
 
 
 def record_runner(supervisor: Supervisor, spec: EngineSpec, runner: str | None) -> None:
@@ -78,6 +83,8 @@ class Engine:
         self.spec = spec
         self._supervisor = supervisor
         self._test_folder = test_folder
+        self._held_by: set[str] = set()
+        """What would keep a new request from running alone, and to its end."""
         self._shared = supervisor.share(spec, self._launch)
         self._shared.reusable = False
         shared = bool(self._shared.last_user)
@@ -92,6 +99,7 @@ class Engine:
             engine="shared" if shared else "stock" if spec.stock else "new"
         )
         record_runner(supervisor, spec, self.startup[0].model_runner)
+        supervisor.trial.last_engine = self
 
     @property
     def child(self) -> Child:
@@ -101,6 +109,10 @@ class Engine:
     def startup(self) -> list[Startup]:
         """One a rank."""
         return list(self._shared.startup)
+
+    @property
+    def can_record(self) -> bool:
+        return self.spec.is_plain and self.child.alive and not self._held_by
 
     def generate(
         self,
@@ -115,6 +127,25 @@ class Engine:
         requests = list(zip(map(list, prompts), lengths, pinned, strict=True))
         together = len(prompts) > 1 and self.spec.data_parallel == 1
         return self._call(LiveEngine.generate, requests, together)
+
+    def record_modules(
+        self, prompt: Prompt, tokens: int = 16, image: Image | None = None
+    ) -> Recording:
+        """One greedy request, with each module's input and output, for `assert_modules_match`."""
+        __tracebackhide__ = True
+        if not self.spec.is_plain:
+            raise UsageError(
+                "modules can be recorded only in an eager engine with no data parallelism and no "
+                "speculation. Start such an engine."
+            )
+        if tokens < 2:
+            raise UsageError("record at least 2 tokens, since the first comes from the prefill.")
+        self.forget_prefixes()
+        self._observe(module_recorder.start)
+        generation = self._call(LiveEngine.generate_alone, list(prompt), tokens, image)
+        folder = Path(tempfile.mkdtemp(dir=self.child.scratch))
+        files = self._observe(module_recorder.finish, folder)
+        return Recording(generation, self.spec.dtype, files, image)
 
     def activity(self) -> list[Activity]:
         """What each rank has done since the last call."""
@@ -162,7 +193,7 @@ class Engine:
         self, prompt: Prompt, tokens: int, rank: int | None = None
     ) -> Callable[[], Generation]:
         """Sends one request without waiting. The function returned waits for its answer."""
-        self.retire()
+        self._hold("requests")
         self._call(LiveEngine.submit, (list(prompt), tokens, rank))
         return lambda: self._call(LiveEngine.collect)
 
@@ -175,7 +206,7 @@ class Engine:
     def send(self, prompt: Prompt, rank: int | None = None, **sampling: Any) -> str:
         """As `sample`, without waiting. Returns the request's id."""
         __tracebackhide__ = True
-        self.retire()
+        self._hold("requests")
         return self._call(LiveEngine.send, list(prompt), sampling, rank)
 
     def result(self, request: str, tokens: int | None = None) -> list[Completion]:
@@ -187,11 +218,12 @@ class Engine:
         self._call(LiveEngine.abort, request)
 
     def pause(self, mode: PauseMode = "keep", clear_cache: bool = True) -> None:
-        self.retire()
+        self._hold("pause")
         self._call(LiveEngine.pause, mode, clear_cache)
 
     def resume(self) -> None:
         self._call(LiveEngine.resume)
+        self._held_by.discard("pause")
 
     def on_engine(
         self,
@@ -202,17 +234,18 @@ class Engine:
     ) -> R:
         """Awaits `workload(llm, *args)` beside vLLM's `AsyncLLM`."""
         __tracebackhide__ = True
-        self.retire()
+        self._hold("workload")
         asked = workload_call(workload, self._test_folder, args, kwargs)
         result: R = self._call(LiveEngine.on_engine, asked)
         return result
 
     def sleep(self, level: int) -> None:
-        self.retire()
+        self._hold("weights", "kv_cache")
         self._call(LiveEngine.sleep, level)
 
     def wake(self, *tags: str) -> None:
         self._call(LiveEngine.wake_up, list(tags) or None)
+        self._held_by -= set(tags or ("weights", "kv_cache"))
 
     def retire(self) -> None:
         """It has been changed, so no later test may have it."""
@@ -220,6 +253,10 @@ class Engine:
 
     def close(self) -> None:
         self.child.close()
+
+    def _hold(self, *reasons: str) -> None:
+        self.retire()
+        self._held_by.update(reasons)
 
     def _launch(self) -> Child:
         modules = preload.VERL if self.spec.verl else preload.ENGINE

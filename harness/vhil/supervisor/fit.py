@@ -26,7 +26,7 @@ from vhil.process.failures import ChildCrashed, ChildFailure, ChildRaised
 from vhil.profiles.choose import Target
 from vhil.profiles.schema import Profile
 from vhil.supervisor.children import Supervisor
-from vhil.supervisor.models import read_config
+from vhil.supervisor.model_folder import read_config
 
 with deferred_imports():
     from vhil.child import refusals

@@ -1,7 +1,7 @@
 """The models that tests ask for by role, made once and cached."""
 
 import hashlib
-import json
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,48 +13,34 @@ from filelock import FileLock
 from typing_extensions import TypeVarTuple, Unpack
 
 from vhil.child.families import FAMILIES
+from vhil.child.shrinking import layer_count
 from vhil.core.deferred import call, call_of, deferred_imports
 from vhil.core.errors import UsageError
 from vhil.core.locations import PACKAGE, cache_dir, cache_error
 from vhil.core.packages import installed_version
-from vhil.core.reading import open_input, read_within
 from vhil.core.spelling import suggest
 from vhil.profiles.schema import Models as Roles
 from vhil.profiles.schema import ModelSource
 from vhil.supervisor.children import Supervisor
+from vhil.supervisor.model_folder import read_config, require_files
 from vhil.supervisor.workloads import workload_call
 
 with deferred_imports():
-    from vhil.child import tiny_models, user_models
+    from vhil.child import shrunk_models, tiny_models, user_models
 
 P = ParamSpec("P")
 Arguments = TypeVarTuple("Arguments")
 
-_MAKERS = ("families.py", "tiny_models.py", "tiny_tokenizer.py", "user_models.py")
-_MOST_CONFIG_MEGABYTES = 16
+_MAKERS = (
+    *("families.py", "shrinking.py", "shrunk_models.py"),
+    *("tiny_models.py", "tiny_tokenizer.py", "user_models.py"),
+)
 
 
 @dataclass(frozen=True)
 class Model:
     role: str
     path: Path
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    """With the language model's own keys on top, where the model has other parts too."""
-    path = folder / "config.json"
-    try:
-        with open_input(path) as stream:
-            config = json.loads(read_within(stream, str(path), _MOST_CONFIG_MEGABYTES, seconds=5))
-        own = {"architectures": {**config}.get("architectures")}
-        return {**config, **(config.get("text_config") or {}), **own}
-    except (FileNotFoundError, NotADirectoryError):
-        problem = f"the model folder {folder} has no config.json"
-    except OSError as error:
-        problem = f"cannot read {path}: {error.strerror}"
-    except (ValueError, TypeError, RecursionError):
-        problem = f"{path} is not a JSON object"
-    raise UsageError(f"{problem}. Check the profile.")
 
 
 class Models:
@@ -78,23 +64,26 @@ class Models:
         drawn, dtype = 1000 * self._run_seed + seed, self._supervisor.target.dtype
         if source is None:
             path = self._made(role, tiny_models.make_tiny_model, role, drawn, dtype)
-        elif source.layers:
+        elif source.is_random:
             original = self._fetch(source)
             path = self._made(role, user_models.cut, original, source.layers, drawn, dtype)
         elif seed:
             path = self._made(role, user_models.perturb, self._fetch(source), drawn)
         else:
             path = self._fetch(source)
-        config = read_config(path)
         origin = f"{source.hub or source.path}" if source else "tiny"
-        cut = ", cut and with random weights" if source and source.layers else ""
-        name = (
-            f"{role}, seed {drawn}: {origin} ({config.get('model_type')}, "
-            f"{config.get('num_hidden_layers', config.get('n_layer', '?'))} layers{cut})"
-        )
-        if name not in (named := self._supervisor.trial.record.models):
-            named.append(name)
+        cut = ", cut and with random weights" if source and source.is_random else ""
+        self._note(path, f"{role}, seed {drawn}: {origin}", cut)
         return Model(role, path)
+
+    def shrunk(self, model_type: str, seed: int = 0, **settings: Any) -> Model:
+        """transformers' default configuration with `settings` laid over it, made tiny."""
+        drawn = 1000 * self._run_seed + seed
+        dtype = settings.pop("dtype", self._supervisor.target.dtype)
+        name = re.sub(r"\W", "_", model_type)[:40]
+        path = self._made(name, shrunk_models.make_shrunk, model_type, settings, drawn, dtype)
+        self._note(path, f"seed {drawn}: shrunk")
+        return Model("", path)
 
     def make(
         self,
@@ -116,14 +105,19 @@ class Models:
         _fill_once(folder, fill)
         return Model("", folder)
 
+    def _note(self, path: Path, origin: str, remark: str = "") -> None:
+        config = read_config(path)
+        name = f"{origin} ({config.get('model_type')}, {layer_count(config) or '?'} layers{remark})"
+        if name not in (named := self._supervisor.trial.record.models):
+            named.append(name)
+
     def _fetch(self, source: ModelSource) -> Path:
         if source.path is None:
-            download = call(user_models.download, str(source.hub), not source.layers)
-            return self._supervisor.run_on_host(download)
-        folder = Path(source.path)
-        read_config(folder)
-        if not source.layers and not any(folder.glob("*.safetensors")):
-            raise UsageError(f"the model folder {folder} has no *.safetensors. Check the profile.")
+            download = call(user_models.download, str(source.hub), not source.is_random)
+            folder = self._supervisor.run_on_host(download)
+        else:
+            folder = Path(source.path)
+        require_files(folder, with_weights=not source.is_random)
         return folder
 
     def _made(

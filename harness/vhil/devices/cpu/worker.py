@@ -42,6 +42,10 @@ class CpuWorker(DeviceWorker):
                 trim(0)
         return psutil.Process().memory_info().rss
 
+    def engine_arguments(self) -> dict[str, Any]:
+        # The CPU's kernel for gated delta nets takes its state in no other dtype.
+        return {"mamba_ssm_cache_dtype": "float32"}
+
     def training_overrides(self) -> list[str]:
         return list(TRAINING_OVERRIDES)
 

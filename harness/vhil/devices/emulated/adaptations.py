@@ -153,6 +153,13 @@ def emulate_experts() -> None:
     _supply(f"{_FUSED_MOE}.experts.triton_moe", "experts", "invoke_fused_moe_triton_kernel", "tl")
     _supply(f"{_FUSED_MOE}.oracle.unquantized", "experts", "select_unquantized_moe_backend")
 
+    @after_import(f"{_FUSED_MOE}.activation")
+    def supply_activation(module: Any) -> None:
+        from vhil.devices.emulated.experts import swigluoai_and_mul
+
+        if not hasattr(module.torch.ops._C, "swigluoai_and_mul"):
+            module.torch.ops._C.swigluoai_and_mul = swigluoai_and_mul
+
     @after_import(f"{_FUSED_MOE}.runner.moe_runner")
     def through_the_operator(module: Any) -> None:
         """A CPU calls the function behind the custom operator, which Dynamo then traces into."""

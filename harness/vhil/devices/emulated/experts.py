@@ -104,3 +104,11 @@ def invoke_fused_moe_triton_kernel(
 @kernel
 def moe_sum(choices: Any, output: Any) -> None:
     output.copy_(choices.sum(1))
+
+
+@kernel
+def swigluoai_and_mul(output: Any, both: Any, alpha: float = 1.702, limit: float = 7.0) -> None:
+    """gpt-oss's activation, whose gate and up values alternate."""
+    gate, up = both.float().unflatten(-1, (-1, 2)).unbind(-1)
+    gate = gate.clamp(max=limit)
+    output.copy_(gate * (alpha * gate).sigmoid() * (1 + up.clamp(-limit, limit)))

@@ -28,7 +28,7 @@ class EmulatedWorker(CpuWorker):
                 "the emulated target needs vLLM's CPU build, and this Python has another. "
                 "Run it with VHIL_STACK=cpu scripts/vhil, or choose the target that fits the build."
             )
-        return {}
+        return super().engine_arguments()
 
     def training_overrides(self) -> list[str]:
         """The rollout keeps verl's default, which is graphs."""

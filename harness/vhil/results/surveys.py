@@ -1,0 +1,68 @@
+"""Tests with the `survey` marker, as tables with a row for each case."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from vhil.core.records import Outcome, Result
+from vhil.core.text import clip, one_line
+from vhil.results import digest
+from vhil.results.folder import TargetRun
+from vhil.results.merge import Target
+from vhil.results.verdict import Finding
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    status: str
+    module: str | None
+    why: str
+
+
+@dataclass
+class Survey:
+    target: str
+    test: str
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def tally(self) -> str:
+        statuses = Counter(row.status for row in self.rows).most_common()
+        return ", ".join(f"{status}: {number:,}" for status, number in statuses)
+
+
+def surveys(targets: list[Target]) -> list[Survey]:
+    found: dict[tuple[str, str], Survey] = {}
+    for target in targets:
+        for result in sorted((r for r in target.results if r.survey), key=lambda r: r.nodeid):
+            test, _, case = result.nodeid.partition("[")
+            survey = found.setdefault((target.name, test), Survey(target.name, test))
+            survey.rows.append(_row(case.removesuffix("]"), result))
+    return list(found.values())
+
+
+def lost_ground(targets: list[Target], baselines: Sequence[TargetRun]) -> Iterator[Finding]:
+    """A case may skip for what it cannot do, but not once it has been seen to do it."""
+    passed = {
+        (run.info.target, result.nodeid): run.info.started
+        for run in sorted(baselines, key=lambda run: run.info.started)
+        for result in run.results
+        if result.survey and result.outcome is Outcome.PASSED
+    }
+    for target in targets:
+        for result in target.results:
+            when = passed.get((target.name, result.nodeid))
+            if when is not None and result.outcome is Outcome.SKIPPED and not result.known_issue:
+                why = digest.cause_line(digest.cause_of(result))
+                message = f"{result.nodeid} passed in the run of {when}, and is now skipped: {why}"
+                yield Finding(target.name, message)
+
+
+def _row(case: str, result: Result) -> Row:
+    status = one_line(clip(str(result.evidence.get("status", result.outcome.value)), 80))
+    cause = result.cause
+    why = digest.cause_line(cause) if cause else ""
+    if result.outcome is Outcome.KNOWN:
+        why += f" (known issue {result.known_issue})"
+    return Row(case, status, cause.module if cause else None, why)

@@ -1,0 +1,1 @@
+"""Any model, compared with the reference module by module."""

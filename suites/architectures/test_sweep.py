@@ -1,0 +1,63 @@
+"""Every text architecture that vLLM and transformers both have."""
+
+import re
+
+import pytest
+
+from vhil import MachineFault, Mismatch, UsageError, assert_modules_match
+
+from .recording import CONTEXT, record_text
+from .registry import text_architectures
+from .released import RELEASED
+
+ARCHITECTURES = text_architectures()
+# vLLM refuses it, or the device has no such kernel.
+UNSUPPORTED = re.compile(
+    r"NotImplementedError: .*(support|only).*|No valid attention backend.*"
+    r"|module 'triton[\w.]*' has no attribute.*"
+)
+# vLLM wants a key that only a released checkpoint's config.json has.
+LACKS_A_KEY = re.compile(r"AttributeError: '\w+Config' object has no attribute.*")
+
+
+@pytest.mark.nightly
+@pytest.mark.survey
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_architecture_agrees(start_engine, models, reference, record, target, seed, architecture):
+    def give_up(status, why):
+        record.evidence(status=status)
+        pytest.skip(f"{status}: {why}")
+
+    settings = RELEASED.get(ARCHITECTURES[architecture], {})
+    try:
+        model = models.shrunk(ARCHITECTURES[architecture], **settings)
+    except UsageError as error:
+        if "could not be shrunk" not in str(error):
+            raise
+        give_up("could not be shrunk", str(error).partition(": ")[2])
+
+    record.evidence(status="fails to run")
+    try:
+        engine = start_engine(
+            model,
+            dtype=settings.get("dtype", target.dtype),
+            max_model_len=CONTEXT,
+            skip_tokenizer_init=True,
+            hf_overrides={"architectures": [architecture]},
+        )
+        recording = record_text(engine, seed)
+    except (UsageError, MachineFault):
+        raise
+    except Exception as error:
+        if found := UNSUPPORTED.search(str(error)):
+            give_up("unsupported on this device", found[0])
+        if found := LACKS_A_KEY.search(str(error)):
+            give_up("could not be shrunk", found[0])
+        raise
+
+    try:
+        assert_modules_match(recording, reference(model))
+    except Mismatch:
+        record.evidence(status="differs")
+        raise
+    record.evidence(status="agrees")
