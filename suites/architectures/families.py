@@ -38,7 +38,7 @@ def _stretched(
 
 
 def _longrope(pairs: int, unscaled: int = 8192) -> dict[str, Any]:
-    factors = {
+    factors: dict[str, Any] = {
         "short_factor": [1 + pair / 50 for pair in range(pairs)],
         "long_factor": [1.5 + pair / 4 for pair in range(pairs)],
     }

@@ -53,56 +53,56 @@ def _noisy(values: Any, size: float) -> Any:
     return (values.float() * (1 + size * torch.randn_like(values.float()))).to(values.dtype)
 
 
-@fault("A1", _DENSE, _placed("model.embed_tokens", "decode"), size=0.02)
+@fault("L1", _DENSE, _placed("model.embed_tokens", "decode"), size=0.02)
 def embedding_too_large_in_decode(size: float) -> None:
     """A sampled token's embedding is too large by that share."""
     _change_output("model.embed_tokens", lambda values: values * (1 + size), "decode")
 
 
-@fault("A1", _DENSE, _placed("model.layers.1.self_attn", "decode"), size=0.02)
+@fault("L1", _DENSE, _placed("model.layers.1.self_attn", "decode"), size=0.02)
 def attention_too_large_in_decode(size: float) -> None:
     """One layer's attention is too large by that share, in decode alone."""
     _change_output("model.layers.1.self_attn", lambda values: values * (1 + size), "decode")
 
 
-@fault("A1", _DENSE, _placed("model.layers.0.self_attn", "prefill"), size=0.02)
+@fault("L1", _DENSE, _placed("model.layers.0.self_attn", "prefill"), size=0.02)
 def attention_noisy_in_prefill(size: float) -> None:
     """Each value of one layer's attention is off by about that share, in prefill alone."""
     _change_output("model.layers.0.self_attn", lambda values: _noisy(values, size), "prefill")
 
 
-@fault("A1", _DENSE, _placed("model.layers.1.mlp", "prefill"), size=0.02)
+@fault("L1", _DENSE, _placed("model.layers.1.mlp", "prefill"), size=0.02)
 def mlp_too_small_in_prefill(size: float) -> None:
     """One layer's MLP is too small by that share, in prefill alone."""
     _change_output("model.layers.1.mlp", lambda values: values * (1 - size), "prefill")
 
 
-@fault("A1", _MOE, _placed("model.layers.0.mlp", "decode"), size=0.02)
+@fault("L1", _MOE, _placed("model.layers.0.mlp", "decode"), size=0.02)
 def experts_too_large_in_decode(size: float) -> None:
     """One layer's experts are too large by that share, in decode alone."""
     _change_output("model.layers.0.mlp", lambda values: values * (1 + size), "decode")
 
 
-@fault("A1", _MOE, _placed("model.layers.1.self_attn.k_norm"), size=0.02)
+@fault("L1", _MOE, _placed("model.layers.1.self_attn.k_norm"), size=0.02)
 def key_norm_too_small(size: float) -> None:
     """The norm of one layer's keys is too small by that share."""
     _change_output("model.layers.1.self_attn.k_norm", lambda values: values * (1 - size))
 
 
-@fault("A1", _DENSE, _placed("model.norm", "decode"), size=0.02)
+@fault("L1", _DENSE, _placed("model.norm", "decode"), size=0.02)
 def last_norm_noisy_in_decode(size: float) -> None:
     """Each value of the final norm is off by about that share, in decode alone."""
     _change_output("model.norm", lambda values: _noisy(values, size), "decode")
 
 
-@fault("A1", _DENSE, _placed("lm_head", "prefill"), size=0.02)
+@fault("L1", _DENSE, _placed("lm_head", "prefill"), size=0.02)
 def logits_too_small_in_prefill(size: float) -> None:
     """The logits of the first token are too small by that share."""
     _change_output("compute_logits", lambda values: values * (1 - size), "prefill")
 
 
 @fault(
-    "A1",
+    "L1",
     "test_families.py::test_shards_agree",
     _placed("model.layers.1.self_attn", rank=1),
     size=0.05,
@@ -112,7 +112,7 @@ def one_rank_attends_too_strongly(size: float) -> None:
     _change_output("model.layers.1.self_attn.attn", lambda values: values * (1 + size), rank=1)
 
 
-@fault("A2", f"{_FAMILY}[gpt_oss]", r"^mismatch: model\.layers\.\d\.self_attn of ")
+@fault("L2", f"{_FAMILY}[gpt_oss]", r"^mismatch: model\.layers\.\d\.self_attn of ")
 def yarn_always_truncates() -> None:
     """YaRN ignores `truncate`, and rounds the ends of its ramp (vllm#28244)."""
 
@@ -122,7 +122,7 @@ def yarn_always_truncates() -> None:
         return original(*args[:5])
 
 
-@fault("A2", f"{_FAMILY}[gemma3]", _placed("model.layers.0.self_attn"))
+@fault("L2", f"{_FAMILY}[gemma3]", _placed("model.layers.0.self_attn"))
 def local_layers_scale_their_rope() -> None:
     """Gemma 3's sliding-window layers take the scaling of its global ones (vllm#29111)."""
 

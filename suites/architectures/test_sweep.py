@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from vhil import MachineFault, Mismatch, UsageError, assert_modules_match
+from vhil import Mismatch, UsageError, assert_modules_match
 
 from .recording import CONTEXT, record_text
 from .registry import text_architectures
@@ -13,17 +13,18 @@ from .released import RELEASED
 ARCHITECTURES = text_architectures()
 # vLLM refuses it, or the device has no such kernel.
 UNSUPPORTED = re.compile(
-    r"NotImplementedError: .*(support|only).*|No valid attention backend.*"
-    r"|module 'triton[\w.]*' has no attribute.*"
+    r"^NotImplementedError: .*support|No valid attention backend|module 'triton' has no attribute"
 )
 # vLLM wants a key that only a released checkpoint's config.json has.
-LACKS_A_KEY = re.compile(r"AttributeError: '\w+Config' object has no attribute.*")
+LACKS_A_KEY = re.compile(r"AttributeError: '\w+Config' object has no attribute")
 
 
 @pytest.mark.nightly
 @pytest.mark.survey
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_architecture_agrees(start_engine, models, reference, record, target, seed, architecture):
+def test_architecture_agrees(
+    start_engine, models, reference, record, first_cause, target, seed, architecture
+):
     def give_up(status, why):
         record.evidence(status=status)
         pytest.skip(f"{status}: {why}")
@@ -46,13 +47,14 @@ def test_architecture_agrees(start_engine, models, reference, record, target, se
             hf_overrides={"architectures": [architecture]},
         )
         recording = record_text(engine, seed)
-    except (UsageError, MachineFault):
-        raise
+    except pytest.skip.Exception as skip:
+        give_up("unsupported on this device", skip.msg)
     except Exception as error:
-        if found := UNSUPPORTED.search(str(error)):
-            give_up("unsupported on this device", found[0])
-        if found := LACKS_A_KEY.search(str(error)):
-            give_up("could not be shrunk", found[0])
+        cause = first_cause(error)
+        if UNSUPPORTED.search(cause):
+            give_up("unsupported on this device", cause)
+        if LACKS_A_KEY.search(cause):
+            give_up("could not be shrunk", cause)
         raise
 
     try:

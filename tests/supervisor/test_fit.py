@@ -29,6 +29,7 @@ def set_up(tmp_path, monkeypatch):
     def set_up(profile="", **config):
         (tmp_path / "config.json").write_text(json.dumps(FAMILIES["dense"] | config))
         (tmp_path / "model.safetensors").touch()
+        (tmp_path / "tokenizer.json").touch()
         (tmp_path / "p.toml").write_text(f'extends="cpu"\nmodels.dense.path="."\n{profile}')
         supervisors.append(
             supervisor := Supervisor(resolve_target(str(tmp_path / "p.toml")), tmp_path / "logs")

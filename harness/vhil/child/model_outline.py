@@ -87,7 +87,7 @@ class CheckpointNames:
     """transformers renames some modules as it loads them, so these are found by their weights."""
 
     def __init__(self, model: Any, folder: Path) -> None:
-        self._own = {module: name for name, module in model.named_modules()}
+        self._own: dict[Any, str] = {module: name for name, module in model.named_modules()}
         self._by_values: dict[object, str] = {}
         self._prefixes: set[str] = set()
         for shard in folder.glob("*.safetensors"):

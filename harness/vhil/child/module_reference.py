@@ -1,6 +1,7 @@
 """Compares an engine's recorded modules with the reference's, each on the engine's own input."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import astuple
@@ -93,15 +94,10 @@ class _Rank:
     def _engine_values(self) -> dict[Point, Any]:
         """As wide as the reference's, for which the ranks' shards may have to be joined."""
         positions = self._inputs["input_ids"].shape[1]
-        points = [(name, side) for name in self._pairs for side in ("input", "output")]
         shards = {
-            point: [rank.values.get(self._theirs(point)) for rank in self._ranks]
-            for point in points
-        }
-        shards = {
-            point: [shard[:positions] for shard in each]
-            for point, each in shards.items()
-            if all(shard is not None and len(shard) >= positions for shard in each)
+            point: [rank.values[self._theirs(point)][:positions] for rank in self._ranks]
+            for point in itertools.product(self._pairs, ("input", "output"))
+            if all(self._theirs(point) in rank.values for rank in self._ranks)
         }
         values = {point: each[self._rank] for point, each in shards.items()}
         if len(self._ranks) > 1:
@@ -183,10 +179,10 @@ class _Rank:
 
     def _brought(self, point: Point, rows: Any) -> bool:
         """Whether this rank may have brought the error, which after an all-reduce they all have."""
-        shares = [rank.shares.get(self._theirs(point)) for rank in self._ranks]
-        if any(share is None for share in shares):
+        if not all(self._theirs(point) in rank.shares for rank in self._ranks):
             return True
-        behind = self._errors[point].ranks_behind(rows, [share[: len(rows)] for share in shares])
+        shares = [rank.shares[self._theirs(point)][: len(rows)] for rank in self._ranks]
+        behind = self._errors[point].ranks_behind(rows, shares)
         return self._rank in behind or not behind
 
 

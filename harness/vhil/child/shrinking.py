@@ -48,6 +48,10 @@ def language_model(config: Table) -> Table:
     return config
 
 
+def has_encoder(config: Table) -> bool:
+    return any(table.get("vision_config") or table.get("audio_config") for table in _tables(config))
+
+
 def layer_count(config: Table) -> int:
     table = language_model(config)
     return _first(table, _LAYER_KEYS) or len(table.get("layers_block_type") or ())

@@ -14,6 +14,8 @@ from vhil.child.tiny_tokenizer import EOS_ID, PAD_ID, VOCABULARY, save_tokenizer
 from vhil.core.attach import missing
 from vhil.core.errors import UsageError
 
+# As small as a trained model's, so that the first norm's epsilon matters.
+EMBEDDING_SIZE = 0.02
 _MOST_LAYERS = 12
 _MOST_PARAMETERS = 200_000_000
 _SPARE_TOKENS = 64
@@ -22,20 +24,23 @@ _SPARE_TOKENS = 64
 def make_shrunk(model_type: str, settings: Table, seed: int, dtype: str, folder: Path) -> None:
     if model_type not in CONFIG_MAPPING:
         raise missing(f"{model_type} model in transformers")
-    tokens = {"bos_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
     try:
         table = AutoConfig.for_model(model_type, **copy.deepcopy(settings)).to_dict()
-        table = shrinking.with_vocabulary(table, VOCABULARY + _SPARE_TOKENS, tokens, VOCABULARY)
-        config = shrunk(table)
+        config = shrunk(with_tiny_vocabulary(table))
         if (count := without_weights(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"it still has {count:,} parameters")
-        save_random_model(config, seed, dtype, folder)
+        save_random_model(config, seed, dtype, folder, embedding=EMBEDDING_SIZE)
     except OSError:
         raise
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise UsageError(f"{model_type} could not be shrunk: {reason[:400]}") from error
     save_tokenizer(folder)
+
+
+def with_tiny_vocabulary(table: Table) -> Table:
+    tokens = {"bos_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
+    return shrinking.with_vocabulary(table, VOCABULARY + _SPARE_TOKENS, tokens, VOCABULARY)
 
 
 def shrunk(table: Table) -> Any:

@@ -40,7 +40,12 @@ def without_weights(config: Any, dtype: str = "float32") -> Any:
 
 
 def save_random_model(
-    config: Any, seed: int, dtype: str, folder: Path, level_bias: bool = False
+    config: Any,
+    seed: int,
+    dtype: str,
+    folder: Path,
+    level_bias: bool = False,
+    embedding: float = 1.0,
 ) -> None:
     """With `level_bias`, all experts get one random correction bias, which sways no choice."""
     model = without_weights(config, dtype)
@@ -49,7 +54,7 @@ def save_random_model(
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
-            drawn = _draw(name, tensor.shape, generator) - int(name in centred)
+            drawn = _draw(name, tensor.shape, generator, embedding) - int(name in centred)
             if level_bias and name.endswith("correction_bias"):
                 drawn = drawn.flatten()[0]
             if config.model_type == "glm_moe_dsa" and name.endswith("kv_a_proj_with_mqa.weight"):
@@ -73,7 +78,7 @@ def _adds_one(module: Any) -> bool:
     return False
 
 
-def _draw(name: str, shape: Any, generator: Any) -> Any:
+def _draw(name: str, shape: Any, generator: Any, embedding: float) -> Any:
     """Scaled so that each tensor, a norm or a bias included, has a clear say in the output."""
     normal = torch.randn(shape, generator=generator)
     if name.endswith("bias"):
@@ -83,7 +88,7 @@ def _draw(name: str, shape: Any, generator: Any) -> Any:
     if "patch_embed" in name:
         return normal * shape[1:].numel() ** -0.5
     if "embed" in name:
-        return normal
+        return normal * embedding
     # A sharp gate gives the last expert chosen a small weight, so a near-tie disturbs little.
     sharp = name.endswith(("lm_head.weight", "mlp.gate.weight"))
     return normal * shape[-1] ** -0.5 * (2 if sharp else 1)

@@ -13,9 +13,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
-from vhil.child.shrinking import with_layers
-from vhil.child.shrunk_models import config_of, shrunk
+from vhil.child.shrinking import has_encoder, with_layers
+from vhil.child.shrunk_models import EMBEDDING_SIZE, config_of, shrunk, with_tiny_vocabulary
 from vhil.child.tiny_models import save_random_model
+from vhil.child.tiny_tokenizer import save_tokenizer
 from vhil.core.errors import MachineFault, UsageError
 
 _BESIDE_WEIGHTS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
@@ -75,10 +76,14 @@ def perturb(source: Path, seed: int, folder: Path) -> None:
 def _cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) -> None:
     table = AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
     table.pop("quantization_config", None)
+    if layers or has_encoder(table):  # An encoder's processor is tied to the tokenizer.
+        _copy_beside_weights(source, folder)
+        (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    else:
+        table = with_tiny_vocabulary(table)
+        save_tokenizer(folder)
     config = config_of(with_layers(table, layers, keep_last=True)) if layers else shrunk(table)
-    _copy_beside_weights(source, folder)
-    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
-    save_random_model(config, seed, dtype, folder)
+    save_random_model(config, seed, dtype, folder, embedding=1.0 if layers else EMBEDDING_SIZE)
 
 
 def _perturb(source: Path, seed: int, folder: Path) -> None:

@@ -14,6 +14,7 @@ EMULATION = "this is an emulation, which says nothing of a real device, its driv
 CAPABILITIES = {
     "bfloat16": "bfloat16 kernels",
     "float16": "float16 kernels",
+    "fp8": "kernels for weights or a KV cache in FP8 or FP4",
     "compile": "torch.compile without graphs",
     "graphs": "graph capture and replay",
     "device_ipc": "sharing device memory between processes",

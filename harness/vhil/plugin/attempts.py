@@ -237,10 +237,9 @@ def _align_reports(reports: list[pytest.TestReport], result: Result) -> None:
             report.outcome, report.wasxfail = "skipped", f"known issue: {result.known_issue}"
     elif result.cause and result.outcome in (Outcome.FAILED, Outcome.INFRA):
         first.outcome = "failed"
-        lines = "\n".join(
-            filter(None, [result.cause.line, result.module_curve and result.cause.advice])
-        )
-        first.longrepr = f"{lines}\nRerun: {result.rerun}\n\n{result.cause.detail}"
+        cause = result.cause
+        lines = f"{cause.line}\n{cause.advice}" if result.module_curve else cause.line
+        first.longrepr = f"{lines.rstrip()}\nRerun: {result.rerun}\n\n{cause.detail}"
         vars(first).pop("wasxfail", None)
     for report in reports:
         _screen(report)

@@ -9,6 +9,7 @@ from vhil.checks.record import Record
 from vhil.plugin.state import RUN
 from vhil.profiles.choose import Target
 from vhil.supervisor import Supervisor
+from vhil.supervisor.causes import cause_of, read_logs
 from vhil.supervisor.engine import Engine, specify
 from vhil.supervisor.models import Model, Models
 from vhil.supervisor.reference import ModelReference
@@ -114,3 +115,9 @@ def has_known_issue(request: pytest.FixtureRequest) -> Callable[[str], bool]:
     run = request.config.stash[RUN]
     issues = [issue for issue in run.target.profile.known if issue.affects(run.info.packages)]
     return lambda nodeid: any(issue.lists(nodeid) for issue in issues)
+
+
+@pytest.fixture
+def first_cause(request: pytest.FixtureRequest) -> Callable[[BaseException], str]:
+    """The line that reports would give for this error, which for a dead engine is from its log."""
+    return lambda error: cause_of(error, read_logs(error, _supervisor(request).trial)).line

@@ -34,6 +34,7 @@ with deferred_imports():
 _MOST_CACHE_BYTES = 1 << 40
 _CAPABILITY_FOR = {"enable_sleep_mode": "sleep", "enable_expert_parallel": "expert_parallel"}
 _LONGEST_DEFAULT_CONTEXT = 4096
+_SMALL_FLOATS = re.compile(r"fp[48]|float-quantized", re.IGNORECASE)
 _LOG_TAIL_BYTES = 1 << 18
 _UNSUPPORTED = re.compile(r"not supported|unsupported|unknown|invalid", re.IGNORECASE)
 
@@ -55,6 +56,7 @@ def require_fit(supervisor: Supervisor, spec: EngineSpec) -> None:
     if (ranks := spec.ranks * stages) > supervisor.trial.device_count:
         raise UsageError(f"this engine needs @pytest.mark.devices({ranks}) on its test.")
     _require_capabilities(supervisor, spec)
+    _require_kernels(supervisor.target, spec)
     if clash := _clash(supervisor.target.profile, spec):
         raise UsageError(f"the profile's engine.{clash} overrules what this test asks. Remove it.")
     if (_number(spec.arguments({}), "kv_cache_memory_bytes") or 0) > _MOST_CACHE_BYTES:
@@ -68,6 +70,9 @@ def require_fit(supervisor: Supervisor, spec: EngineSpec) -> None:
 
 def _require_capabilities(supervisor: Supervisor, spec: EngineSpec) -> None:
     needs = {name: need for name, need in _CAPABILITY_FOR.items() if spec.overrides.get(name)}
+    for name in ("quantization", "kv_cache_dtype"):
+        if _SMALL_FLOATS.search(str(spec.overrides.get(name))):
+            needs[name] = "fp8"
     if spec.mode != "eager":
         needs[f"mode={spec.mode}"] = "compile" if spec.mode == "compile" else "graphs"
     if spec.model_runner == "v2":
@@ -80,6 +85,23 @@ def _require_capabilities(supervisor: Supervisor, spec: EngineSpec) -> None:
             if name in spec.from_profile:
                 raise UsageError(f"{reason}. Remove it from the profile's [engine].")
             pytest.skip(reason)
+
+
+def _require_kernels(target: Target, spec: EngineSpec) -> None:
+    __tracebackhide__ = True
+    config = _config(Path(spec.model), spec.overrides)
+    needs = {
+        "fp8": _SMALL_FLOATS.search(str(config.get("quantization_config"))),
+        "mla": config.get("kv_lora_rank"),
+        "sparse_attention": config.get("index_topk"),
+    }
+    for need, needed in needs.items():
+        if needed and need not in target.capabilities:
+            raise UnfitModel(
+                f"the model needs {need} ({CAPABILITIES[need]}), which {target.name} lacks"
+            )
+    if config.get("linear_num_key_heads") and spec.dtype == "float32":
+        raise UnfitModel("the model has a gated delta net, whose kernels take no float32")
 
 
 def _clash(profile: Profile, spec: EngineSpec) -> str | None:

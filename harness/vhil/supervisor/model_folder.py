@@ -1,17 +1,19 @@
 """Reads a model's folder, and names the file that it lacks."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vhil.child.shrinking import language_model
+from vhil.child.shrinking import has_encoder, language_model
 from vhil.core.errors import UsageError
 from vhil.core.reading import open_input, read_within
+from vhil.profiles.schema import ModelSource
 
 _MOST_MEGABYTES = 64
 _INDEX = "model.safetensors.index.json"
 _TOKENIZERS = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.json", "vocab.txt")
+_WITHOUT_A_TOKENIZER = {"tokenizer", "skip_tokenizer_init"}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -21,8 +23,9 @@ def read_config(folder: Path) -> dict[str, Any]:
     return {**config, **language_model(config), **own}
 
 
-def require_files(folder: Path, with_weights: bool) -> None:
-    if lacking := list(_lacking(folder, with_weights)):
+def require_files(folder: Path, source: ModelSource, engine: Mapping[str, Any]) -> None:
+    """`engine` has the profile's arguments, with which vLLM may do without some files."""
+    if lacking := list(_lacking(folder, source, engine)):
         more = f" (and {len(lacking) - 5} more)" * (len(lacking) > 5)
         raise UsageError(
             f"the model folder {folder} has no {' and no '.join(lacking[:5])}{more}. "
@@ -30,11 +33,11 @@ def require_files(folder: Path, with_weights: bool) -> None:
         )
 
 
-def _lacking(folder: Path, with_weights: bool) -> Iterator[str]:
+def _lacking(folder: Path, source: ModelSource, engine: Mapping[str, Any]) -> Iterator[str]:
     def has(*patterns: str) -> bool:
         return any(file.is_file() for pattern in patterns for file in folder.glob(pattern))
 
-    config = read_config(folder)
+    config, with_weights = read_config(folder), not source.is_random
     if with_weights and has(_INDEX):
         shards = _read_table(folder, _INDEX).get("weight_map")
         names = map(str, shards.values()) if isinstance(shards, dict) else ()
@@ -43,11 +46,14 @@ def _lacking(folder: Path, with_weights: bool) -> Iterator[str]:
         yield "*.safetensors"
     elif with_weights and has("model-*-of-*.safetensors"):
         yield _INDEX
+    if engine.keys() & _WITHOUT_A_TOKENIZER or (source.shrink and not has_encoder(config)):
+        return
     if not has(*_TOKENIZERS):
         yield "tokenizer.json"
     elif has("vocab.json") and not has("merges.txt", "tokenizer.json", "*.model"):
         yield "merges.txt"
-    if config.get("vision_config") and not has("preprocessor_config.json", "processor_config.json"):
+    needs_processor = has_encoder(config) and not engine.get("language_model_only")
+    if needs_processor and not has("preprocessor_config.json", "processor_config.json"):
         yield "preprocessor_config.json"
 
 

@@ -117,7 +117,7 @@ class Models:
             folder = self._supervisor.run_on_host(download)
         else:
             folder = Path(source.path)
-        require_files(folder, with_weights=not source.is_random)
+        require_files(folder, source, self._supervisor.target.profile.engine)
         return folder
 
     def _made(

@@ -26,7 +26,7 @@ class ModelReference:
 
     def logits(self, sequences: Sequence[Prompt]) -> list[Logits]:
         work = call(reference.logits, str(self.model.path), self.dtype, [*map(list, sequences)])
-        self._supervisor.trial.last_logits = self, list(max(sequences, key=len, default=()))
+        self._supervisor.trial.last_logits = self, max([[], *map(list, sequences)], key=len)
         noise, results = self._supervisor.run_on_host(work)
         return [
             Logits(values, limits_for(noise, shift, self.dtype), noise) for values, shift in results

@@ -78,7 +78,7 @@ class CudaPlugin(DevicePlugin):
         if min(generations) >= 7:
             capabilities |= {"compile", "v2_runner"}
         if min(generations) >= 8:
-            capabilities |= {"bfloat16", "mla"}
+            capabilities |= {"bfloat16", "fp8", "mla"}
         if min(generations) >= 9:
             capabilities.add("batch_invariant")
         if generations <= {9, 10} and find_compiler():
