@@ -19,7 +19,7 @@ MIXED = """
 def test_first(on_device, record):
     on_device("say", "said on " + os.environ["NODE_NAME"])
     record.evidence(
-        child=on_device("pid"),
+        process=os.getpid(),
         file=__file__,
         visible=on_device("variable", "STANDIN_VISIBLE"),
         colour=on_device("variable", "COLOUR"),
@@ -29,7 +29,7 @@ def test_first(on_device, record):
     )
 
 def test_second(on_device, record, inherited):
-    record.evidence(child=on_device("pid"))
+    record.evidence(child=on_device("pid"), process=os.getpid())
 
 def test_wrong(on_device):
     on_device("fail", "a wrong answer")
@@ -153,7 +153,8 @@ def test_a_test_leases_the_devices_that_ray_gave_in_ascending_order(mixed):
 
 
 def test_tests_that_share_a_child_stay_together(mixed):
-    assert mixed["first"].evidence["child"] == mixed["second"].evidence["child"]
+    # The child itself goes as soon as the other target waits for node a's device.
+    assert mixed["first"].evidence["process"] == mixed["second"].evidence["process"]
 
 
 def test_the_suite_and_profile_are_sent_and_rays_variables_are_not_inherited(mixed, cluster):

@@ -35,3 +35,13 @@ def test_odd_numbers_stay_inside_the_plot(errors, limits):
     points = drawn.within + drawn.over + drawn.not_finite
     assert len(points) == len(errors)
     assert all(0 < x < 720 and 0 < y < 196 for x, y in points)
+
+
+def test_a_curve_by_module_names_the_first_that_is_over():
+    modules = ["embed", "layers.0.attn", "layers.0.mlp", "layers.1.attn", "lm_head"]
+    errors = [0.0, 0.001, 0.02, 0.03, 0.001]
+
+    drawn = curve_plot(ErrorCurve(label="", errors=errors, limits=[0.01] * 5, modules=modules))
+
+    assert drawn.caption == "2 of 5 modules broke the limit, first layers.0.mlp: 0.02 against 0.01"
+    assert [label for _, label in drawn.x_ticks] == ["layer 0", "layer 1"]

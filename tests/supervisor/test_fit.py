@@ -59,6 +59,11 @@ def test_each_model_is_named_once(set_up, tmp_path):
         ({"num_experts": 1}, {"tensor_parallel": 2}, "1 experts"),
         ({"num_experts": 4, "moe_intermediate_size": 33}, {"data_parallel": 2}, "width of 33"),
         ({}, {"mode": "full"}, "needs graphs"),
+        ({}, {"kv_cache_dtype": "fp8_e4m3"}, "needs fp8"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "the model needs fp8"),
+        ({"quantization_config": {"format": "float-quantized"}}, {}, "the model needs fp8"),
+        ({"kv_lora_rank": 512}, {}, "the model needs mla"),
+        ({"text_config": {"linear_num_key_heads": 16}}, {}, "take no float32"),
         ({}, {"enable_sleep_mode": True}, "needs sleep"),
     ],
 )
@@ -166,7 +171,7 @@ def test_a_failed_start_is_the_stacks_unless_the_profile_explains_it(
     set_up, tmp_path, monkeypatch, line, raised
 ):
     supervisor, model = set_up('engine.load_format="bogus"\nlimits.kv_cache_mb=1')
-    monkeypatch.setattr(supervisor, "start", lambda *_: Section(run=lambda *_, timeout: []))
+    monkeypatch.setattr(supervisor, "start", lambda *_: Section(run=lambda *_: []))
     (log := tmp_path / "engine.log").write_text(line)
     child = Section(log=log, close=lambda: None)
 

@@ -88,3 +88,35 @@ def test_a_config_is_cut_and_keeps_an_moe_layer(supervisor, models_from):
 def test_a_folder_without_a_model_is_named(models_from, tmp_path):
     with pytest.raises(UsageError, match=r"has no config\.json"):
         models_from(path=str(tmp_path)).dense()
+
+
+@pytest.mark.parametrize(
+    ("files", "lacking"),
+    [
+        ("tokenizer.json", r"\*\.safetensors"),
+        ("model.safetensors", r"tokenizer\.json"),
+        ("model.safetensors vocab.json", r"merges\.txt"),
+        ("tokenizer.json model-1-of-2.safetensors", r"model\.safetensors\.index\.json"),
+        ("tokenizer.json model-1-of-2.safetensors model.safetensors.index.json", "model-2-of-2"),
+        ("tokenizer.json model.safetensors", r"preprocessor_config\.json"),
+    ],
+)
+def test_a_file_that_a_folder_lacks_is_named(models_from, tmp_path, files, lacking):
+    shards = {name: f"model-{name}-of-2.safetensors" for name in "12"}
+    for name in files.split():
+        (tmp_path / name).write_text(json.dumps({"weight_map": shards}))
+    (tmp_path / "config.json").write_text(json.dumps({"vision_config": {"depth": 2}}))
+
+    with pytest.raises(UsageError, match=f"has no {lacking}"):
+        models_from(path=str(tmp_path)).dense()
+
+
+def test_a_config_alone_is_shrunk_to_each_kind_of_layer(models_from, tmp_path):
+    kinds = ["sliding_attention"] * 2 + ["full_attention"]
+    config = {"model_type": "gemma3_text", "num_hidden_layers": 27, "layer_types": kinds * 9}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    model = models_from(path=str(tmp_path), shrink=True).dense()
+
+    assert json.loads((model.path / "config.json").read_text())["layer_types"] == kinds
+    assert (model.path / "model.safetensors").stat().st_size < 20e6

@@ -97,7 +97,8 @@ class ForcedPass:
     def _note(self, point: Point, rows: Any, culprit: Any) -> None:
         self.values[point] = rows.to(torch.float32, copy=True)
         # Where one module that could not be compared lies in between, it is the likely cause.
-        alone = len(self._ended) == 1 and point != FIRST
+        between = point[1] == "input" or culprit in self._layers
+        alone = len(self._ended) == 1 and between and point != FIRST
         self.culprits[point] = self._ended[0] if alone else culprit
         self.choices[point] = slice(self._layer_began, self._ties.choices)
         self._ended = []

@@ -151,14 +151,11 @@ class _Rank:
             if _in_any_layer(first) in self._tried:
                 continue
             self._tried.add(_in_any_layer(first))
-            start = points.index(first)
-            for end in range(start + 1, start + 1 + _MOST_POINTS_OF_ONE_VALUE):
-                if self._is_undone(set(points[start:end]), wrong):
-                    alike = set(map(_in_any_layer, points[start:end]))
-                    return {point for point in points if _in_any_layer(point) in alike} - {
-                        FIRST,
-                        LOGITS,
-                    }
+            starts = [points.index(p) for p in wrong if _in_any_layer(p) == _in_any_layer(first)]
+            for length in range(1, 1 + _MOST_POINTS_OF_ONE_VALUE):
+                runs = [set(points[start : start + length]) - {FIRST, LOGITS} for start in starts]
+                if self._is_undone(runs[0], wrong):
+                    return set().union(*runs)
         return set()
 
     def _is_undone(self, apart: set[Point], wrong: list[Point]) -> bool:

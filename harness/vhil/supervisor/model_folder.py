@@ -19,6 +19,8 @@ _WITHOUT_A_TOKENIZER = {"tokenizer", "skip_tokenizer_init"}
 def read_config(folder: Path) -> dict[str, Any]:
     """With the language model's own keys on top, where the model has other parts too."""
     config = _read_table(folder, "config.json")
+    if not isinstance(config.get("text_config") or {}, dict):
+        raise UsageError(f"text_config in {folder}/config.json is not a JSON object. Correct it.")
     own = {name: config.get(name) for name in ("architectures", "model_type")}
     return {**config, **language_model(config), **own}
 
