@@ -34,6 +34,16 @@ def text_architectures() -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
+def lacks_a_reference(model_type: str) -> bool:
+    """transformers 4 would pass over `rope_parameters`, and compute another model."""
+    spec = importlib.util.find_spec("transformers")
+    if not (spec and spec.origin):
+        return False  # The test then fails for want of it.
+    folder = Path(spec.origin).parent
+    is_old = b"rope_parameters" not in (folder / "configuration_utils.py").read_bytes()
+    return is_old or not (folder / "models" / model_type.removesuffix("_text")).is_dir()
+
+
 def _assigned(package: str, file: str, *names: str) -> list[ast.expr]:
     spec = importlib.util.find_spec(package)
     if not (spec and spec.origin and (path := Path(spec.origin).parent / file).is_file()):

@@ -6,6 +6,7 @@ from vhil import assert_modules_match, deferred_imports
 
 from .families import FAMILIES, ROPES
 from .recording import CONTEXT, record_text, record_with_image
+from .registry import lacks_a_reference
 
 with deferred_imports():
     from . import workloads
@@ -23,6 +24,8 @@ def cases(families):
 @pytest.fixture
 def model_of(models):
     def make(name, seed=0):
+        if lacks_a_reference(ALL[name].model_type):
+            pytest.skip(f"needs transformers 5, in a release that has {ALL[name].model_type}")
         model = models.shrunk(ALL[name].model_type, seed, **ALL[name].settings)
         if ALL[name].sees_images:
             return models.make(workloads.with_qwen_processor, model.path)

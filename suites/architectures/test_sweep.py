@@ -7,7 +7,7 @@ import pytest
 from vhil import Mismatch, UsageError, assert_modules_match
 
 from .recording import CONTEXT, record_text
-from .registry import text_architectures
+from .registry import lacks_a_reference, text_architectures
 from .released import RELEASED
 
 ARCHITECTURES = text_architectures()
@@ -21,6 +21,7 @@ LACKS_A_KEY = re.compile(r"AttributeError: '\w+Config' object has no attribute")
 
 @pytest.mark.nightly
 @pytest.mark.survey
+@pytest.mark.skipif(lacks_a_reference("llama"), reason="needs transformers 5")
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architecture_agrees(
     start_engine, models, reference, record, first_cause, target, seed, architecture
