@@ -11,6 +11,8 @@ from vhil import Engine, prompts
 PROMPT, TOKENS = 250, 16
 """The prompt is longer than any shrunk window or unscaled context. Its answer crosses a block."""
 CONTEXT = 640
+EAGER: dict[str, Any] = {"enforce_eager": True, "speculative_config": None}
+"""Whatever the profile says."""
 
 
 def record_text(engine: Engine, seed: int) -> Any:

@@ -5,7 +5,7 @@ import pytest
 from vhil import assert_modules_match, deferred_imports
 
 from .families import FAMILIES, ROPES
-from .recording import CONTEXT, record_text, record_with_image
+from .recording import CONTEXT, EAGER, PROMPT, TOKENS, record_text, record_with_image
 from .registry import lacks_a_reference
 
 with deferred_imports():
@@ -41,7 +41,7 @@ def engine_of(start_engine, model_of, target):
         dtype = family.settings.get("dtype", target.dtype)
         if family.sees_images:
             options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
-        options |= {"dtype": dtype, "max_model_len": CONTEXT, **family.engine}
+        options |= {"dtype": dtype, "max_model_len": CONTEXT, **EAGER, **family.engine}
         return start_engine(model_of(name), **options)
 
     return start
@@ -58,7 +58,7 @@ def record_on(seed):
 def test_role_agrees(start_engine, models, reference, seed, role):
     model = models.get(role)
 
-    recording = record_text(start_engine(model), seed)
+    recording = record_text(start_engine(model, **EAGER), seed)
 
     assert_modules_match(recording, reference(model))
 
@@ -67,7 +67,7 @@ def test_role_agrees(start_engine, models, reference, seed, role):
 def test_shards_agree(start_engine, models, reference, seed):
     model = models.moe()
 
-    recording = record_text(start_engine(model, tensor_parallel=2), seed)
+    recording = record_text(start_engine(model, tensor_parallel=2, **EAGER), seed)
 
     assert_modules_match(recording, reference(model))
 
@@ -93,4 +93,9 @@ def test_family_takes_a_sync(engine_of, model_of, record_on, trainer, reference,
 
 @pytest.mark.parametrize("rope", cases(ROPES))
 def test_rope_agrees(engine_of, model_of, record_on, reference, rope):
-    assert_modules_match(record_on(engine_of(rope), rope), reference(model_of(rope)))
+    engine, positions = engine_of(rope), PROMPT + TOKENS - 1
+
+    # First, since a kernel that reads past its table fails in a new way each time.
+    for length in engine.on_ranks(workloads.rope_table_lengths)[0]:
+        assert length >= positions, f"RoPE's table has {length} of the {positions} positions in use"
+    assert_modules_match(record_on(engine, rope), reference(model_of(rope)))

@@ -6,7 +6,7 @@ import pytest
 
 from vhil import Mismatch, UsageError, assert_modules_match
 
-from .recording import CONTEXT, record_text
+from .recording import CONTEXT, EAGER, record_text
 from .registry import lacks_a_reference, text_architectures
 from .released import RELEASED
 
@@ -17,6 +17,12 @@ UNSUPPORTED = re.compile(
 )
 # vLLM wants a key that only a released checkpoint's config.json has.
 LACKS_A_KEY = re.compile(r"AttributeError: '\w+Config' object has no attribute")
+
+
+@pytest.mark.nightly
+@pytest.mark.needs("vllm")
+def test_both_registries_can_be_read():
+    assert "LlamaForCausalLM" in ARCHITECTURES, "vLLM or transformers has moved its list of models"
 
 
 @pytest.mark.nightly
@@ -46,6 +52,7 @@ def test_architecture_agrees(
             max_model_len=CONTEXT,
             skip_tokenizer_init=True,
             hf_overrides={"architectures": [architecture]},
+            **EAGER,
         )
         recording = record_text(engine, seed)
     except pytest.skip.Exception as skip:
@@ -58,8 +65,11 @@ def test_architecture_agrees(
             give_up("could not be shrunk", cause)
         raise
 
+    record.evidence(status="could not be compared")
     try:
         assert_modules_match(recording, reference(model))
+    except UsageError as error:
+        give_up("could not be compared", error)
     except Mismatch:
         record.evidence(status="differs")
         raise

@@ -1,9 +1,12 @@
-"""Makes what a shrunk vision model lacks."""
+"""Makes what a shrunk vision model lacks, and looks into a worker."""
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import transformers
+
+from vhil.workload import model_of
 
 # In the order in which a shrunk model numbers them.
 _TOKENS = ["<|image_pad|>", "<|video_pad|>", "<|vision_end|>", "<|vision_start|>"]
@@ -26,3 +29,8 @@ def with_qwen_processor(folder: Path, model: Path) -> None:
         video_processor=transformers.Qwen3VLVideoProcessor(**patches),
         tokenizer=tokenizer,
     ).save_pretrained(folder)
+
+
+def rope_table_lengths(worker: Any) -> list[int]:
+    modules = model_of(worker).modules()
+    return [len(each.cos_sin_cache) for each in modules if hasattr(each, "cos_sin_cache")]

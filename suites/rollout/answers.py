@@ -13,6 +13,7 @@ class Violation(Mismatch):
     def __init__(self, rule: str, message: str) -> None:
         super().__init__(f"{rule}: {message}")
         self.rule = rule
+        self.of_the_model = rule in ("log-probabilities", "distribution")
 
 
 @dataclass

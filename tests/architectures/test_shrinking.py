@@ -62,7 +62,7 @@ def test_special_tokens_move_into_the_small_vocabulary():
     size=st.sampled_from([64, 80, 96, 128, 256]),
     hidden=st.sampled_from([None, 2880]),
 )
-def test_heads_keep_their_size_and_their_kind_of_grouping(kv_heads, group, size, hidden):
+def test_heads_keep_their_size_and_their_grouping(kv_heads, group, size, hidden):
     heads = kv_heads * group
     config = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     config |= {"hidden_size": hidden, "head_dim": size} if hidden else {"hidden_size": heads * size}
@@ -72,9 +72,9 @@ def test_heads_keep_their_size_and_their_kind_of_grouping(kv_heads, group, size,
     few, fewer = small["num_attention_heads"], small["num_key_value_heads"]
     assert small.get("head_dim", small["hidden_size"] / few) == size
     assert few % fewer == 0
-    assert (few == fewer) == (group == 1)
+    assert few // fewer == min(group, 8) or few * size == 2048
     assert (fewer == 1) == (kv_heads == 1 and group > 1)
-    assert small["hidden_size"] <= 1024
+    assert small["hidden_size"] <= 2048
 
 
 @pytest.mark.parametrize("factor", [1, 2, 4, 40])

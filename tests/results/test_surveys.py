@@ -41,3 +41,12 @@ def test_a_case_that_once_agreed_may_not_skip(tmp_path, gate, before, listed, co
 
     assert gated.code == code
     assert ("sweep[B] passed in the run of 2026-01-01" in gated.text) == bool(code)
+
+
+@pytest.mark.parametrize(("whole", "code"), [(["weight_sync"], 1), ([], 0)])
+def test_a_case_may_not_vanish_from_a_suite_that_ran_whole(tmp_path, gate, whole, code):
+    kept, lost = row("A", "passed", "agrees"), row("B", "passed", "agrees")
+    write_run(tmp_path / "history", [kept, lost], started="2026-01-01T01:00Z")
+    write_run(tmp_path / "run", [kept], required_suites=whole)
+
+    assert gate("run", "--baseline", "history").code == code

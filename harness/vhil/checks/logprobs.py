@@ -31,7 +31,7 @@ class OutputMismatch(Mismatch):
     """Says against what and on which prompt, so that the modules can be compared next."""
 
     reference: Reference
-    prompt: list[int]
+    generation: Generation
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def _judge(
 
 def _mismatch(message: str, got: Generation, reference: Reference) -> OutputMismatch:
     error = OutputMismatch(f"{message}\n{_describe(got)}")
-    error.reference, error.prompt = reference, got.prompt
+    error.reference, error.generation = reference, got
     return error
 
 

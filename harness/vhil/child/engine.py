@@ -57,7 +57,7 @@ class LiveEngine:
                 await self._llm.pause_generation(mode="keep", clear_cache=False)
             tasks = [asyncio.ensure_future(self._generate(*request)) for request in requests]
             if together:
-                while self._unfinished() < len(tasks) and not any(t.done() for t in tasks):
+                while self.unfinished() < len(tasks) and not any(t.done() for t in tasks):
                     await asyncio.sleep(0.002)
                 await self._llm.resume_generation()
             return list(await asyncio.gather(*tasks))
@@ -132,7 +132,7 @@ class LiveEngine:
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
-    def _unfinished(self) -> int:
+    def unfinished(self) -> int:
         return int(self._llm.output_processor.get_num_unfinished_requests())
 
     async def _generate(
@@ -148,6 +148,8 @@ class LiveEngine:
         request: dict[str, Any] = {"prompt_token_ids": prompt}
         if image is not None:
             request["multi_modal_data"] = {"image": hook("PIL.Image:fromarray")(image)}
+            # A random model may say the image's own token, which the reference could not read.
+            sampling.logit_bias = {self._llm.model_config.hf_config.image_token_id: -100.0}
         request_id = str(next(self._request_ids))
         async for output in self._llm.generate(
             request, sampling, request_id, data_parallel_rank=rank

@@ -33,6 +33,7 @@ class ForcedPass:
         self._generator = torch.Generator().manual_seed(0) if jitter else None
         self._layers, self._decoder = decoder_layers(model)
         self._open: list[Any] = []
+        self._began: set[Any] = set()
         self._ended: list[Any] = []
         self._layer_began = 0
 
@@ -59,13 +60,13 @@ class ForcedPass:
         point = name, "input"
         self.ran[name] = None
         around = self._open[-1] if self._open else self._decoder
-        around = self._model.get_input_embeddings() if point == FIRST else around
+        if not self._open and not any(layer in self._began for layer in self._layers):
+            around = self._model.get_input_embeddings()
+        self._began.add(module)
         if args:
             args = (self._force(point, args[0], around), *args[1:])
         elif "hidden_states" in kwargs:
             kwargs["hidden_states"] = self._force(point, kwargs["hidden_states"], around)
-        if module in self._layers and point in self.values:
-            self._layer_began = self._ties.choices
         self._open.append(module)
         return args, kwargs
 
@@ -102,6 +103,8 @@ class ForcedPass:
         self.culprits[point] = self._ended[0] if alone else culprit
         self.choices[point] = slice(self._layer_began, self._ties.choices)
         self._ended = []
+        if not self._open:  # All that follows is computed from this point alone.
+            self._layer_began = self._ties.choices
 
     def _moved(self, value: Any) -> Any:
         draw = torch.rand(value.shape, generator=self._generator)

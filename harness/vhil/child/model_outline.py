@@ -96,17 +96,18 @@ class CheckpointNames:
                     parts = key.split(".")
                     self._prefixes.update(".".join(parts[:end]) for end in range(len(parts)))
                     if shape := (tensor := file.get_slice(key)).get_shape():
-                        self._by_values[_signature(shape, tensor[:1])] = key
+                        self._by_values[_signature(shape, tensor)] = key
 
     def of(self, module: Any) -> str:
         own = self._own[module]
         if own in self._prefixes or own == "lm_head":
             return own
         for name, tensor in module.named_parameters():
-            if tensor.ndim and (key := self._by_values.get(_signature(tensor.shape, tensor[:1]))):
+            if tensor.ndim and (key := self._by_values.get(_signature(tensor.shape, tensor))):
                 return key.rsplit(".", name.count(".") + 1)[0]
         return own
 
 
-def _signature(shape: Any, first_row: Any) -> object:
-    return tuple(shape), tuple(first_row.flatten()[:8].float().tolist())
+def _signature(shape: Any, tensor: Any) -> object:
+    first = tensor[:] if len(shape) == 1 else tensor[:1]
+    return tuple(shape), first.detach().flatten()[:4096].float().numpy().tobytes()

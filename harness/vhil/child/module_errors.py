@@ -31,11 +31,15 @@ class Errors:
     """Rows are positions. Each is taken relative to its own size, so that none outweighs others."""
 
     def __init__(self, engine: Any, exact: Any, rounded: Any, judged: Any, dtype: str) -> None:
+        errors = torch.where(engine == exact, 0, engine - exact)
+        # No near-tie explains a value that is not finite.
+        judged = judged | ~errors.isfinite().all(dim=1)
+        exact, rounded = exact.nan_to_num(0, 0, 0), rounded.nan_to_num(0, 0, 0)
         size = _rms(exact, 1)
         size = size.clamp(min=max(float(size.median()) / 4, 1e-30))[:, None]
         self._exact, self._size, self._judged = exact / size, size, judged
-        self.errors = ((engine - exact) / size).nan_to_num(1e15, 1e15, 1e15).clamp(-1e15, 1e15)
-        self._noise = ((rounded - exact) / size).nan_to_num(0, 0, 0)
+        self.errors = (errors / size).nan_to_num(1e15, 1e15, 1e15).clamp(-1e15, 1e15)
+        self._noise = (rounded - exact) / size
         self._slack = _SLACK.get(dtype, 1)
         self._step = torch.finfo(getattr(torch, dtype)).eps
 

@@ -59,8 +59,11 @@ class _Recorder:
             self._wrap(group, "all_reduce", self._all_reduce)
 
     def result(self) -> Recorded:
-        values = _by_position(self._values, self._steps)
-        shares = _by_position(self._shares, self._steps)
+        # A runner may pad a step with further rows.
+        padded = [len(first) if first.ndim == 2 else 0 for first in self._values[FIRST]]
+        padded = padded if len(padded) == len(self._steps) else self._steps
+        steps = [(tokens, max(tokens, n)) for tokens, n in zip(self._steps, padded, strict=True)]
+        values, shares = _by_position(self._values, steps), _by_position(self._shares, steps)
         if self._logits:
             values[LOGITS] = torch.cat(list(self._logits.values()))
         return Recorded(self._kinds, values, shares, list(self._logits))
@@ -122,14 +125,16 @@ def _is_activation(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def _by_position(calls: dict[Point, list[Any]], steps: list[int]) -> dict[Point, Any]:
+def _by_position(calls: dict[Point, list[Any]], steps: list[tuple[int, int]]) -> dict[Point, Any]:
     """Leaves out a module that did not run once a step, on all of that step's tokens."""
     rows = {}
     for point, tensors in calls.items():
         paired = list(zip(tensors, steps, strict=False))
-        widths = {tensor.numel() / tokens for tensor, tokens in paired}
+        widths = {tensor.numel() / size for tensor, (_, size) in paired}
         if len(tensors) == len(steps) and len(widths) == 1 and widths.pop().is_integer():
-            rows[point] = torch.cat([tensor.reshape(tokens, -1) for tensor, tokens in paired])
+            rows[point] = torch.cat(
+                [each.reshape(size, -1)[:tokens] for each, (tokens, size) in paired]
+            )
     return rows
 
 

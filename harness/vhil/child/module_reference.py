@@ -32,6 +32,8 @@ def compare(model: str, recording: Recording) -> ModuleComparison:
     with torch.inference_mode():
         names = CheckpointNames(load(model, "float32"), Path(model))
         each = [_Rank(model, recording, ranks, rank, names) for rank in range(len(ranks))]
+    if not any(name.startswith("layers.") for name, _ in each[0].exact.values):
+        raise missing("module in this model that runs once a step, on that step's tokens")
     order = {point: index for index, point in enumerate(each[0].exact.values)}
     errors = [found for rank in each for found in rank.errors()]
     errors.sort(key=lambda found: (order.get(found[0], len(order)), found[1].phase == "decode"))
@@ -77,7 +79,7 @@ class _Rank:
                 by_encoder = rows is self._image and point == FIRST and self.exact.encoder
                 name = self._names.of(by_encoder or self.exact.culprits[point])
                 readings = errors.readings(rows)
-                if not readings and rows is not self._image and point != LOGITS:
+                if not readings and rows is not self._image:
                     self.unjudged.append(name)
                 if not _is_over(readings) or self._brought(point, rows):
                     for each in readings:
@@ -178,6 +180,9 @@ class _Rank:
         """Whether this rank may have brought the error, which after an all-reduce they all have."""
         if not all(self._theirs(point) in rank.shares for rank in self._ranks):
             return True
+        first, *others = (rank.values[self._theirs(point)] for rank in self._ranks)
+        if not all(torch.allclose(first, other, 0, 0, equal_nan=True) for other in others):
+            return True  # Then the all-reduce itself is wrong.
         shares = [rank.shares[self._theirs(point)][: len(rows)] for rank in self._ranks]
         behind = self._errors[point].ranks_behind(rows, shares)
         return self._rank in behind or not behind

@@ -13,7 +13,7 @@ Table = dict[str, Any]
 
 # Not twice an expert's width, since verl tells fused layouts apart by their shapes.
 _HIDDEN = 384
-_WIDEST_HIDDEN = 512
+_WIDEST_HIDDEN = 2048
 _SMALLEST_HEAD = 64
 _MAMBA_HEAD = 64
 _LONGEST_CONTEXT = 4096
@@ -89,12 +89,13 @@ def with_layers(config: Table, count: int, keep_last: bool = False) -> Table:
     return config
 
 
-def narrowed(config: Table) -> Table:
+def narrowed(config: Table, keep_context: bool = False) -> Table:
     """As deep as before. An encoder beside the decoder keeps two blocks."""
     config = copy.deepcopy(config)
     decoder = language_model(config)
     _narrow(decoder)
-    _shorten_context(decoder)
+    if not keep_context:
+        _shorten_context(decoder)
     for name, part in config.items():
         if name.endswith("_config") and isinstance(part, dict):
             if part is decoder or language_model(part) is decoder:
@@ -168,7 +169,7 @@ def _narrow_attention(table: Table, hidden: int) -> int:
             _replace(table, ("head_dim",), size := _SMALLEST_HEAD)
         fewest = 2 * math.ceil(_HIDDEN / size / 2) if derived else 2
         kv_heads = fewest if kv_before == before else min(kv_before, 2)
-        largest_group = max(2, _WIDEST_HIDDEN // size // kv_heads) if derived else 8
+        largest_group = min(8, _WIDEST_HIDDEN // size // kv_heads) if derived else 8
         heads = kv_heads * min(before // kv_before, largest_group)
     _replace(table, _HEAD_KEYS, heads)
     _replace(table, _KV_HEAD_KEYS, kv_heads)

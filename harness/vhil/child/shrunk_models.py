@@ -43,10 +43,10 @@ def with_tiny_vocabulary(table: Table) -> Table:
     return shrinking.with_vocabulary(table, VOCABULARY + _SPARE_TOKENS, tokens, VOCABULARY)
 
 
-def shrunk(table: Table) -> Any:
+def shrunk(table: Table, keep_context: bool = False) -> Any:
     """Keeps the first layers, up to the last that is of a new kind. Any rule by which vLLM or
     transformers tells a layer's kind from its number then still holds."""
-    table = shrinking.narrowed(table)
+    table = shrinking.narrowed(table, keep_context)
     table = shrinking.with_layers(table, min(shrinking.layer_count(table), _MOST_LAYERS))
     layers, _ = decoder_layers(without_weights(config_of(table)))
     lists = shrinking.per_layer(table).values()

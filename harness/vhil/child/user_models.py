@@ -82,7 +82,11 @@ def _cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) 
     else:
         table = with_tiny_vocabulary(table)
         save_tokenizer(folder)
-    config = config_of(with_layers(table, layers, keep_last=True)) if layers else shrunk(table)
+    if layers:
+        config = config_of(with_layers(table, layers, keep_last=True))
+    else:
+        # vLLM picks LongRoPE's factors by the engine's context, and transformers by the sequence.
+        config = shrunk(table, keep_context="long_factor" in str(table))
     save_random_model(config, seed, dtype, folder, embedding=1.0 if layers else EMBEDDING_SIZE)
 
 

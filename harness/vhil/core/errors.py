@@ -35,6 +35,9 @@ class MachineFault(VhilError):
 class Mismatch(AssertionError):
     """The numbers are wrong."""
 
+    of_the_model = True
+    """False where no module could be at fault, so that vhil does not go on to compare them."""
+
 
 class ModuleMismatch(Mismatch):
     """They first go wrong in `module`. `rank` is None where several ranks have the error."""

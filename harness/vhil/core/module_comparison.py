@@ -40,7 +40,7 @@ class ModuleError:
 
     @property
     def is_over(self) -> bool:
-        return self.error > self.limit
+        return not self.error <= self.limit
 
 
 @dataclass(frozen=True)

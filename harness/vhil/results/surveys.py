@@ -57,6 +57,18 @@ def lost_ground(targets: list[Target], baselines: Sequence[TargetRun]) -> Iterat
                 why = digest.cause_line(digest.cause_of(result))
                 message = f"{result.nodeid} passed in the run of {when}, and is now skipped: {why}"
                 yield Finding(target.name, message)
+        for nodeid in _gone(target, passed):
+            yield Finding(target.name, f"{nodeid} passed in the newest baseline, and is gone")
+
+
+def _gone(target: Target, passed: dict[tuple[str, str], str]) -> list[str]:
+    """Against the newest day alone, since there is no test left for a known issue to list."""
+    whole = {suite for run in target.runs for suite in run.info.required_suites}
+    ran = {r.nodeid.partition("[")[0] for r in target.results if r.survey and r.suite in whole}
+    days = {nodeid: when[:10] for (name, nodeid), when in passed.items() if name == target.name}
+    newest, now = max(days.values(), default=""), {result.nodeid for result in target.results}
+    lacking = (nodeid for nodeid, day in days.items() if day == newest and nodeid not in now)
+    return [nodeid for nodeid in lacking if nodeid.partition("[")[0] in ran]
 
 
 def _row(case: str, result: Result) -> Row:

@@ -11,14 +11,16 @@ from vhil.checks.record import Record
 from vhil.core.engine_spec import SHORTEST_CONTEXT, EngineSpec
 from vhil.core.errors import Mismatch, ModuleMismatch
 from vhil.core.records import ErrorCurve, Result
+from vhil.core.text import some
 from vhil.process.failures import summarise
 from vhil.supervisor.causes import excerpt
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.engine import Engine
+from vhil.supervisor.fit import require_unquantized
 from vhil.supervisor.reference import ModelReference
 
 _TOKENS = 16
-_LONGEST_PROMPT = 1024
+_MOST_TOKENS = 256
 _LONGEST_ADVICE = 1000
 # A test's other arguments decide which tokens run when, and not what a module makes of them.
 _OF_THE_MODEL = (
@@ -34,6 +36,7 @@ _AGREES_ANEW = (
     "Every module agrees with the reference in a new eager engine, which points at compilation, "
     "graphs or scheduling, or at what the test did to its own engine."
 )
+_LEFT_OUT = {"enable_lora": "LoRA", "speculative_config": "speculation"}
 
 
 @dataclass(frozen=True)
@@ -56,14 +59,15 @@ def diagnose(supervisor: Supervisor, error: BaseException | None) -> Diagnosis |
     trial = supervisor.trial
     if not trial.specs or not isinstance(error, Mismatch) or isinstance(error, ModuleMismatch):
         return None
-    reference, prompt = trial.last_logits
+    (reference, prompt), tokens = trial.last_logits, _TOKENS
     if isinstance(error, OutputMismatch):
-        reference, prompt = error.reference, error.prompt
-    if not isinstance(reference, ModelReference):
+        reference, prompt = error.reference, error.generation.prompt
+        tokens = min(max(tokens, len(error.generation.tokens)), _MOST_TOKENS)
+    if not (isinstance(reference, ModelReference) and error.of_the_model):
         return None
     record, trial.record = trial.record, Record()
     try:
-        return _compare(supervisor, reference, prompt)
+        return _compare(supervisor, reference, prompt, tokens)
     except (Exception, pytest.skip.Exception) as problem:
         reason = summarise(problem).partition("\n")[0]
         return Diagnosis(f"The modules could not be compared: {reason}")
@@ -71,18 +75,29 @@ def diagnose(supervisor: Supervisor, error: BaseException | None) -> Diagnosis |
         trial.record = record
 
 
-def _compare(supervisor: Supervisor, reference: ModelReference, prompt: list[int]) -> Diagnosis:
+def _compare(
+    supervisor: Supervisor, reference: ModelReference, prompt: list[int], tokens: int
+) -> Diagnosis:
     engine: Engine | None = supervisor.trial.last_engine
     # The test's own engine shows what a sync or a sleep left wrong.
-    if engine and engine.can_record:
+    if engine and engine.weights_from == reference.model.path and engine.is_free_to_record():
         label, agrees = "the test's engine", _AGREES_HERE
     else:
+        theirs = supervisor.trial.specs[-1]
+        require_unquantized(theirs)
         supervisor.close_children()
-        spec = _plain(supervisor.trial.specs[-1], reference.model.path)
-        engine, label, agrees = Engine(supervisor, spec, Path()), "a new eager engine", _AGREES_ANEW
+        engine = Engine(supervisor, _plain(theirs, reference.model.path), Path())
+        left_out = [what for name, what in _LEFT_OUT.items() if theirs.overrides.get(name)]
+        left_out += ["data parallelism"] * (theirs.data_parallel > 1)
+        label, agrees = "a new eager engine", _AGREES_ANEW
+        agrees += f" The new one had no {' or '.join(left_out)}." * bool(left_out)
     context = engine.spec.arguments({})["max_model_len"]
-    room = min(context if isinstance(context, int) else SHORTEST_CONTEXT, _LONGEST_PROMPT) - _TOKENS
-    comparison = reference.compare_modules(engine.record_modules(prompt[:room], _TOKENS))
+    context = context if isinstance(context, int) and context > 0 else SHORTEST_CONTEXT
+    prompt = prompt[: context - _TOKENS]
+    recording = engine.record_modules(prompt, min(tokens, context - len(prompt)))
+    comparison = reference.compare_modules(recording)
+    if not_alone := [*comparison.unmatched, *comparison.unjudged]:
+        agrees += f" Not compared on their own: {some(not_alone, 5)}."
     mismatch = first_mismatch(comparison, label)
     return Diagnosis(f"{mismatch}." if mismatch else agrees, mismatch, curve_of(comparison, label))
 

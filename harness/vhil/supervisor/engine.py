@@ -17,7 +17,13 @@ from vhil.core.module_comparison import Image, Recording
 from vhil.core.secrets import remember
 from vhil.process.child import Child
 from vhil.supervisor.children import Supervisor
-from vhil.supervisor.fit import blaming_the_profile, default_context, require_fit, require_kept
+from vhil.supervisor.fit import (
+    blaming_the_profile,
+    default_context,
+    require_fit,
+    require_kept,
+    require_unquantized,
+)
 from vhil.supervisor.models import Model
 from vhil.supervisor.workloads import workload_call
 
@@ -81,6 +87,7 @@ class Engine:
         if spec.overrides.get("pipeline_parallel_size", 1) != 1:
             raise UsageError("start_engine takes no pipeline_parallel_size. Use start_server.")
         self.spec = spec
+        self.weights_from = Path(spec.model)
         self._supervisor = supervisor
         self._test_folder = test_folder
         self._held_by: set[str] = set()
@@ -110,9 +117,9 @@ class Engine:
         """One a rank."""
         return list(self._shared.startup)
 
-    @property
-    def can_record(self) -> bool:
-        return self.spec.is_plain and self.child.alive and not self._held_by
+    def is_free_to_record(self) -> bool:
+        usable = self.spec.is_plain and self.child.alive and not self._held_by
+        return usable and not self._call(LiveEngine.unfinished)
 
     def generate(
         self,
@@ -138,6 +145,7 @@ class Engine:
                 "modules can be recorded only in an eager engine with no data parallelism and no "
                 "speculation. Start such an engine."
             )
+        require_unquantized(self.spec)
         if tokens < 2:
             raise UsageError("record at least 2 tokens, since the first comes from the prefill.")
         self.forget_prefixes()
@@ -193,7 +201,7 @@ class Engine:
         self, prompt: Prompt, tokens: int, rank: int | None = None
     ) -> Callable[[], Generation]:
         """Sends one request without waiting. The function returned waits for its answer."""
-        self._hold("requests")
+        self.retire()
         self._call(LiveEngine.submit, (list(prompt), tokens, rank))
         return lambda: self._call(LiveEngine.collect)
 
@@ -206,7 +214,7 @@ class Engine:
     def send(self, prompt: Prompt, rank: int | None = None, **sampling: Any) -> str:
         """As `sample`, without waiting. Returns the request's id."""
         __tracebackhide__ = True
-        self._hold("requests")
+        self.retire()
         return self._call(LiveEngine.send, list(prompt), sampling, rank)
 
     def result(self, request: str, tokens: int | None = None) -> list[Completion]:

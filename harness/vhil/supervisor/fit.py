@@ -104,6 +104,14 @@ def _require_kernels(target: Target, spec: EngineSpec) -> None:
         raise UnfitModel("the model has a gated delta net, whose kernels take no float32")
 
 
+def require_unquantized(spec: EngineSpec) -> None:
+    __tracebackhide__ = True
+    quantized = _config(Path(spec.model), spec.overrides).get("quantization_config")
+    cache = str(spec.overrides.get("kv_cache_dtype", "auto"))
+    if quantized or spec.overrides.get("quantization") or cache not in ("auto", spec.dtype):
+        raise UnfitModel("the limits of modules do not allow for quantized weights or caches")
+
+
 def _clash(profile: Profile, spec: EngineSpec) -> str | None:
     """An argument of the profile's that would replace the test's model, ranks or mode."""
     theirs = {name: value for name, value in profile.engine.items() if name in spec.from_profile}

@@ -35,6 +35,7 @@ class Trainer:
         """
         __tracebackhide__ = True
         engine.retire()
+        engine.weights_from = self._model.path
         spec, supervisor = engine.spec, self._supervisor
         while len(self._ranks) < spec.ranks:
             self._ranks.append(supervisor.start("trainer", VERL, spec.stock))
