@@ -2,11 +2,17 @@
 
 import pytest
 
+from .configs import CAPABILITY_FOR
 from .scenario import Scenario
 from .triggers import TRIGGERS
 
 
-@pytest.mark.parametrize("name", TRIGGERS)
+def case(name):
+    needs = [need for feature, need in CAPABILITY_FOR.items() if feature in TRIGGERS[name].config]
+    return pytest.param(name, marks=[pytest.mark.needs(need) for need in needs])
+
+
+@pytest.mark.parametrize("name", [*map(case, TRIGGERS)])
 def test_trigger_alone(new_player, name):
     trigger = TRIGGERS[name]
 

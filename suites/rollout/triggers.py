@@ -115,6 +115,16 @@ def seeded_beside_unseeded(config: Config, scenario: Scenario) -> Scenario:
 
 
 @_trigger(
+    "dense raw_logprobs async",
+    *(_add(f"r{n}", seed=0, max_tokens=20) for n in range(4)),
+    *(_step(3), ("reset_cache", {"running": True})),
+)
+def seeded_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
+    resets = any(each.get("running") for _, each in scenario.actions)
+    return _dropping(scenario, "seed") if resets and "async" in config else scenario
+
+
+@_trigger(
     _PLAIN,
     *(_add("r0", max_tokens=1), _add("r1", allowed_token_ids=[97]), _step(3)),
     _add("r2", temperature=0),

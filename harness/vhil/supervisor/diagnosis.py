@@ -105,6 +105,8 @@ def _compare(
 def _plain(spec: EngineSpec, model: Path) -> EngineSpec:
     kept = {*_OF_THE_MODEL, *spec.from_profile} - {"speculative_config", "enforce_eager"}
     overrides = {name: value for name, value in spec.overrides.items() if name in kept}
+    if not any(model.glob("tokenizer*")):  # As in a model that was made only for the reference.
+        overrides["skip_tokenizer_init"] = True
     return replace(
         spec,
         model=str(model),

@@ -37,6 +37,9 @@ ADAPTATIONS = {
     f"{__name__}:emulate_experts": (
         "MoE layers take vLLM's GPU path, with its gating and Triton kernels written in torch"
     ),
+    f"{__name__}:emulate_lora": (
+        "LoRA takes vLLM's GPU path, since the CPU's branches in Python and cannot be captured"
+    ),
 }
 
 
@@ -166,3 +169,13 @@ def emulate_experts() -> None:
         runner, operators = member(module, "MoERunner"), module.torch.ops.vllm
         select = member(runner, "_select_forward")
         runner._select_forward = lambda self: getattr(operators, select(self).__name__.lstrip("_"))
+
+
+def emulate_lora() -> None:
+    @after_import("vllm.lora.punica_wrapper.punica_gpu")
+    def patch(module: Any) -> None:
+        from vhil.devices.emulated import lora
+
+        # The module imports these only where Triton has a driver.
+        module.LoRAKernelMeta = hook("vllm.lora.ops.triton_ops:LoRAKernelMeta")
+        module.lora_shrink, module.lora_expand = lora.lora_shrink, lora.lora_expand

@@ -43,6 +43,10 @@ class EmulatedPlatform(_CpuPlatform):
         return f"{__package__}.vllm_worker.EmulatedCommunicator"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
+
+    @classmethod
     def use_custom_op_collectives(cls) -> bool:
         return True
 
