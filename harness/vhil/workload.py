@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vhil.child.digests import digest
     from vhil.child.loopback import confine_stores
-    from vhil.child.model_runner import note_runner, noted_runner
-    from vhil.child.observer import model_of
+    from vhil.child.model_runner import model_of, note_runner, noted_runner
     from vhil.child.replays import count_replays
     from vhil.child.routers import moe_entries
     from vhil.child.trainer import make_adapter

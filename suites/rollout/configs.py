@@ -53,6 +53,16 @@ MODELS: dict[str, dict[str, Any]] = {
         "sliding_window": 40,
         "layer_types": ["sliding_attention", "full_attention"],
     },
+    # Its layers' pages differ in size, so vLLM gives them blocks of different lengths.
+    "uneven_window": {
+        **_SHAPE,
+        "model_type": "gemma4_text",
+        "sliding_window": 40,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 256,
+        "global_head_dim": 128,
+        "hidden_size_per_layer_input": 0,
+    },
     "moe": {
         **_SHAPE,
         "model_type": "qwen3_moe",
@@ -97,6 +107,10 @@ class Config:
         return (1 + ("tp" in self)) * (1 + ("dp" in self))
 
     @property
+    def has_window(self) -> bool:
+        return "sliding_window" in MODELS[self.model]
+
+    @property
     def lockstep(self) -> bool:
         """Data-parallel ranks keep step with each other, so they run freely."""
         return "dp" not in self
@@ -134,7 +148,7 @@ class Config:
 
     def arguments(self) -> dict[str, Any]:
         """vLLM's own, but for graphs."""
-        groups = 2 if self.model == "window" else 1
+        groups = 1 + self.has_window
         blocks = groups * (_BLOCKS_A_SEQUENCE + 2) + 1 if "small_cache" in self else 400
         arguments: dict[str, Any] = {
             "tensor_parallel_size": 1 + ("tp" in self),
@@ -202,7 +216,7 @@ PREMERGE = {
     "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 14),
     "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 10),
     "window": config(
-        "window processed_logprobs chunked small_cache prefix_caching "
+        "uneven_window processed_logprobs chunked small_cache prefix_caching "
         "stream_interval partial_prefills",
         10,
     ),

@@ -19,7 +19,7 @@ from hypothesis.internal.conjecture import providers
 from .configs import ADAPTERS, Config
 from .sampling_fields import ALPHABETS, KINDS, NEVER_BANNED, Draw, draw_sampling
 from .scenario import Action, Scenario
-from .vocabulary import PAD
+from .vocabulary import PAD, PIECES, SPLIT_CHARACTERS
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ def _request(
     if names and draw.chance(15):
         request["follows"], length = draw.one_of(names), draw.one_of([1, 3, block])
     # Prompts follow one of a few texts, and some leave it at about a block's edge.
-    tokens = random.Random(draw.one_of([0, 0, 1])).choices(range(PAD), k=length)
+    tokens = _text(draw.one_of([0, 0, 1]), length)
     if draw.chance(70 if crowded else 40):
         fork = draw.one_of([0, block - 1, block, block + 1, 2 * block])
         tokens[fork : fork + 1] = [draw.one_of(range(4))] * (fork < length)
@@ -152,7 +152,7 @@ def _request(
         tail = random.Random(draw.one_of(range(8))).choices(alphabet, k=min(length, 8))
         tokens[-len(tail) :] = tail
     # The answer's text would otherwise depend on a character that the prompt leaves unfinished.
-    if tokens[-1] >= 128:
+    if PIECES[tokens[-1]][-1] >= 128:
         tokens[-1] = NEVER_BANNED
     request["prompt"] = tokens
     if "lora" in config and draw.chance(75):
@@ -166,6 +166,15 @@ def _request(
     if draw.chance(25):
         request["slow"] = True
     return request
+
+
+def _text(seed: int, length: int) -> list[int]:
+    """Random tokens, and among them characters that take several."""
+    choices, tokens = random.Random(seed), []
+    while len(tokens) < length:
+        for character in choices.sample(SPLIT_CHARACTERS, len(SPLIT_CHARACTERS)):
+            tokens += choices.choices(range(PAD), k=4) + character
+    return tokens[:length]
 
 
 def _event(draw: Draw, config: Config, names: list[str]) -> list[Action]:

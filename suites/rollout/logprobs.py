@@ -64,16 +64,16 @@ def check_values(row: Row, scores: Scores, as_logits: bool, ranked: bool, where:
 
 
 def check_decoded(row: Row, before: Sequence[int], detokenize: bool, where: str) -> None:
-    """A token that ends a character stands for that character. One that ends none has no text."""
+    """A token that ends a character has the text of all its tokens. One that ends none has none."""
     for token, (_, _, got) in row.items():
         alone = decode([token], skip_special=False) if 0 <= token < len(PIECES) else ""
         if not detokenize:
             right = got is None
         elif not alone.endswith("\ufffd"):
             right = got == alone
-        elif (together := decode([*before[-3:], token], skip_special=False)).endswith("\ufffd"):
-            right = got in ("", alone)
         else:
-            right = bool(got and got.endswith(together[-1]))
+            texts = (decode([*before[-count:], token], skip_special=False) for count in (1, 2, 3))
+            whole = next((text for text in texts if not text.endswith("\ufffd")), None)
+            right = got == whole if whole else got in ("", alone)
         if not right:
             raise Violation("text", f"{where}: token {token}, {alone!r}, is decoded as {got!r}")

@@ -18,5 +18,22 @@ def expand_in_torch(rejection_sampler: Any) -> None:
     rejection_sampler.expand_batch_to_tokens = expand
 
 
-REPAIRS = {"sampling-with-drafts": ("vllm.v1.sample.rejection_sampler", expand_in_torch)}
+def reject_padding(rejection_sampler: Any) -> None:
+    """Gives each draft of -1 a threshold that no probability reaches."""
+    sample, draw = rejection_sampler.rejection_sample, rejection_sampler.generate_uniform_probs
+
+    def rejection_sample(drafts: Any, *args: Any, **kwargs: Any) -> Any:
+        def thresholds(*args: Any, **kwargs: Any) -> Any:
+            return draw(*args, **kwargs).masked_fill(drafts < 0, float("inf"))
+
+        rejection_sampler.generate_uniform_probs = thresholds
+        return sample(drafts, *args, **kwargs)
+
+    rejection_sampler.rejection_sample = rejection_sample
+
+
+REPAIRS = {
+    "sampling-with-drafts": ("vllm.v1.sample.rejection_sampler", expand_in_torch),
+    "padding-accepted-as-a-draft": ("vllm.v1.sample.rejection_sampler", reject_padding),
+}
 """By trigger, the module and what to do to it."""

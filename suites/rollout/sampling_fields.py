@@ -41,7 +41,7 @@ ALPHABETS = [
         [b"a", b"b", b"ab", b"ba", b"abc"],
         [b"A", b"B", b" A", b"<eos>"],
         [b"a", b"b", b"<pad>", b"<eot>", b"<tool>"],
-        [b"\xc3", b"\xa9", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"a"],
+        [b"\xc3", b"\xa9", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"x\xe4"],
     )
 ]
 # Each grammar, and every text that it allows.

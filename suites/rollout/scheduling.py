@@ -137,7 +137,7 @@ class _Timeline:
                 least = max(least, min(shared, len(theirs.prompt)) if "async" in config else shared)
         if skips or "prefix_caching" not in config:
             most = least = 0
-        if self._has_evicted or config.model == "window":
+        if self._has_evicted or config.has_window:
             least = 0
         least -= least % config.block_size
         if hit % config.block_size or not least <= hit <= most:

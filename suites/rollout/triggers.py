@@ -188,6 +188,19 @@ def sampling_with_drafts(config: Config, scenario: Scenario) -> Scenario:
     return scenario
 
 
+_LAST_TOKEN = len(PIECES) - 1
+
+
+@_trigger(
+    _DRAFTS,
+    _with(_add("r0", allowed_token_ids=[_LAST_TOKEN]), prompt=[_LAST_TOKEN] * 9),
+    *(_step(1), _add("r1", 1, logprobs=2)),
+)
+def padding_accepted_as_a_draft(config: Config, scenario: Scenario) -> Scenario:
+    """See `repairs.py`."""
+    return scenario
+
+
 @_trigger(_DRAFTS, _add("r0", temperature=0, allowed_token_ids=[97], logprob_token_ids=[5]))
 def logprob_token_ids_with_drafts(config: Config, scenario: Scenario) -> Scenario:
     return _dropping(scenario, "logprob_token_ids") if "speculation" in config else scenario

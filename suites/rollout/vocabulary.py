@@ -2,9 +2,9 @@
 
 from itertools import product
 
-# Each is an earlier token and one more byte. One ends midway through a character.
-WORDS = [b"ab", b"ba", b"abc", b" A", "é".encode(), "你".encode()[:2]]
-WORDS += [bytes(pair) for pair in product(b"etonis", repeat=2)][:34]
+# Each is an earlier token and one more byte. Two end midway through a character.
+WORDS = [b"ab", b"ba", b"abc", b" A", "é".encode(), "你".encode()[:2], "x你".encode()[:2]]
+WORDS += [bytes(pair) for pair in product(b"etonis", repeat=2)][:33]
 SPECIAL = ["<pad>", "<eos>", "<eot>"]
 ORDINARY_ADDED = ["<tool>"]
 PIECES = [bytes([byte]) for byte in range(256)] + WORDS
@@ -12,6 +12,11 @@ PIECES += [name.encode() for name in (*SPECIAL, *ORDINARY_ADDED)]
 
 token_of = PIECES.index
 PAD, EOS, SECOND_EOS = SPECIAL_IDS = [token_of(name.encode()) for name in SPECIAL]
+SPLIT_CHARACTERS = [
+    *([*text.encode()] for text in "é你😀"),
+    [token_of(b"\xe4\xbd"), 0xA0],
+    [token_of(b"x\xe4"), 0xBD, 0xA0],
+]
 
 
 def decode(tokens: list[int], skip_special: bool) -> str:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -118,7 +119,8 @@ def test_a_bad_result_or_a_fault_during_the_kernel_is_unfit(
     machine, monkeypatch, doctor, profile, error, xid, named
 ):
     class Faulty(Supervisor):
-        def run(self, function, left, right):
+        def run(self, work, seconds):
+            (left, right), _ = pickle.loads(work.arguments)
             self.start("kernel")
             machine.nvml.raise_xid(card, xid)
             product = np.array(left, float) @ right

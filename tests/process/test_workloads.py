@@ -168,6 +168,9 @@ def test_a_package_named_like_the_stack_does_not_replace_it(rig):
     assert rig.run("torch").ended(0).outcomes == {"it": "passed"}
 
 
+STACK = "torch", "transformers", "vllm", "verl", "ray", "openai", "huggingface_hub"
+
+
 def test_mypy_checks_the_call_and_its_result(suite, tmp_path):
     wrong = suite / "wrong.py"
     wrong.write_text(
@@ -184,7 +187,8 @@ def test_mypy_checks_the_call_and_its_result(suite, tmp_path):
             on_device(workloads.trebled)  # wrong
         """)
     )
-    (tmp_path / "mypy.ini").write_text("[mypy]\n[mypy-torch.*,_pytest.*]\nfollow_imports = skip")
+    unread = ",".join(f"{name}.*" for name in ("_pytest", *STACK))
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{unread}]\nfollow_imports = skip")
 
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", wrong]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

@@ -1,4 +1,4 @@
-"""Tells which of vLLM's two model runners a worker uses."""
+"""Which of vLLM's two model runners a worker uses, and the model in it."""
 
 from typing import Any
 
@@ -9,6 +9,10 @@ from vhil.process.hooks import after_import
 from vhil.process.startup import hand_down
 
 _NOTE = "model-runner.txt"
+
+
+def model_of(worker: Any) -> Any:
+    return member(worker, "get_model")()
 
 
 def runner_of(worker: Any) -> Runner:

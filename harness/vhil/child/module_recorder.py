@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 from vhil.child.model_outline import decoder_layers, kind_of, outline
-from vhil.child.observer import model_of
+from vhil.child.model_runner import model_of
 from vhil.core.attach import hook, member
 
 Point = tuple[str, str]

@@ -9,7 +9,7 @@ import torch
 from vhil.child.context import current
 from vhil.child.digests import digest
 from vhil.child.model_outline import decoder_layers
-from vhil.child.model_runner import runner_of
+from vhil.child.model_runner import model_of, runner_of
 from vhil.child.replays import count_replays
 from vhil.core.attach import around, hook, member
 from vhil.core.engine_spec import Activity, Startup
@@ -92,10 +92,6 @@ class Observer:
     def _count_eager_layer(self, layer: Any, inputs: Any) -> None:
         if not torch.compiler.is_compiling():
             self.activity.eager_layers += 1
-
-
-def model_of(worker: Any) -> Any:
-    return member(worker, "get_model")()
 
 
 def _uses_breakable_graphs(compilation: Any) -> bool:

@@ -29,11 +29,18 @@ def settled(worker: Any, asked: dict[str, Any]) -> Settled:
         found = [list(_lost(place, name, value)) for place in _places(config, name)]
         if not found:
             unseen.append(name)
-        elif all(found):
+        elif all(found) and not (name == "block_size" and _is_block_size(worker, value)):
             lost += found[0]
     changed = {name: _shown(_get(place)) for name, place, _ in lost}
     by_platform = {name for name, place, value in lost if _overruled(config, place, value)}
     return Settled(changed, by_platform, unseen, compiles, graph_mode)
+
+
+def _is_block_size(worker: Any, asked: int) -> bool:
+    """A hybrid model's configuration ends up with the shortest block of any of its KV groups."""
+    cache = getattr(getattr(worker, "model_runner", None), "kv_cache_config", None)
+    sizes = {group.kv_cache_spec.block_size for group in getattr(cache, "kv_cache_groups", ())}
+    return len(sizes) > 1 and max(sizes) % asked == 0
 
 
 def _places(config: Any, name: str) -> list[_Place]:

@@ -18,7 +18,7 @@ def witness() -> None:
     """Call this where the fault does its harm: one that never ran cannot have been caught."""
     try:
         context = current()
-    except KeyError:
+    except UsageError:
         raise UsageError(
             "witness() was called before any test ran. Call it inside the function that replaces "
             "the stack's."
