@@ -21,7 +21,7 @@ OBJECTS = {
     "activity": ("core.engine_spec", "Activity", ""),
     "completion": ("core.generation", "Completion", ""),
     "context": ("child.context", "Context", "worker_class encode"),
-    "engine": ("supervisor.engine", "Engine", "child retire is_free_to_record"),
+    "engine": ("supervisor.engine", "Engine", "child retire is_free_to_record weights_from"),
     "finding": ("contract.findings", "Finding", ""),
     "generation": ("core.generation", "Generation", ""),
     "model": ("supervisor.models", "Model", ""),
