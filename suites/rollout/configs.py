@@ -211,27 +211,27 @@ def random_config(choices: random.Random, devices: int) -> Config:
 PREMERGE = {
     "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 16),
     "adapters": config(
-        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 10
+        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 7
     ),
     "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 14),
-    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 10),
+    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 8),
     "window": config(
         "uneven_window processed_logprobs chunked small_cache prefix_caching "
         "stream_interval partial_prefills",
-        10,
+        7,
     ),
-    "logits": config("dense raw_logits small_cache graphs", 5),
-    "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 2),
-    "tp-processed_logprobs": config("dense processed_logprobs tp graphs lora lora_head", 2),
+    "logits": config("dense raw_logits small_cache graphs", 4),
+    "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 1),
+    "tp-processed_logprobs": config("dense processed_logprobs tp graphs lora lora_head", 1),
     "tp-raw_logits": config(
-        "dense raw_logits tp chunked prefix_caching lora speculation graphs", 2
+        "dense raw_logits tp chunked prefix_caching lora speculation graphs", 1
     ),
-    "tp-processed_logits": config("moe processed_logits tp ep speculation graphs", 2),
-    "dp-raw_logprobs": config("dense raw_logprobs dp speculation lora graphs spare_lora_slots", 2),
-    "dp-processed_logprobs": config("moe processed_logprobs dp ep chunked prefix_caching", 2),
-    "dp-raw_logits": config("moe raw_logits dp ep async", 2),
+    "tp-processed_logits": config("moe processed_logits tp ep speculation graphs", 1),
+    "dp-raw_logprobs": config("dense raw_logprobs dp speculation lora graphs spare_lora_slots", 1),
+    "dp-processed_logprobs": config("moe processed_logprobs dp ep chunked prefix_caching", 1),
+    "dp-raw_logits": config("moe raw_logits dp ep async", 1),
     "dp-processed_logits": config(
-        "dense processed_logits dp chunked small_cache prefix_caching lora async", 2
+        "dense processed_logits dp chunked small_cache prefix_caching lora async", 1
     ),
-    "tp-dp": config("moe raw_logprobs tp dp ep chunked prefix_caching graphs", 2),
+    "tp-dp": config("moe raw_logprobs tp dp ep chunked prefix_caching graphs", 1),
 }

@@ -12,6 +12,7 @@ def case(name):
     return pytest.param(name, marks=[pytest.mark.needs(need) for need in needs])
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize("name", [*map(case, TRIGGERS)])
 def test_trigger_alone(new_player, name):
     trigger = TRIGGERS[name]

@@ -142,7 +142,12 @@ def group_aborted(config: Config, scenario: Scenario) -> Scenario:
     return _overlooking(scenario, "parent_requests") if groups & _aborted(scenario) else scenario
 
 
-@_trigger(_PLAIN, _add("r0", logprobs=0, output_kind="DELTA"), _step(3), ("abort", {"name": "r0"}))
+@_trigger(
+    _PLAIN,
+    _add("r0", logprobs=0, output_kind="DELTA", ignore_eos=True),
+    _step(3),
+    ("abort", {"name": "r0"}),
+)
 def stream_with_logprobs_aborted(config: Config, scenario: Scenario) -> Scenario:
     aborted = _aborted(scenario)
 
