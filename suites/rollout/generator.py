@@ -170,7 +170,7 @@ def _request(
 
 def _text(seed: int, length: int) -> list[int]:
     """Random tokens, and among them characters that take several."""
-    choices, tokens = random.Random(seed), []
+    choices, tokens = random.Random(seed), list[int]()
     while len(tokens) < length:
         for character in choices.sample(SPLIT_CHARACTERS, len(SPLIT_CHARACTERS)):
             tokens += choices.choices(range(PAD), k=4) + character
