@@ -133,6 +133,8 @@ class Config:
     def evidence(self) -> list[str]:
         needed = [what for what, features in _EVIDENCE.items() if self.features >= features]
         drafts_fill_a_step = self.features >= {"chunked", "speculation"} and self.budget < 10
+        if self.features >= {"lora", "prefix_caching"} and self.devices == 1:
+            needed.append("prefixes_of_another_adapter")
         return needed + ["scored_prompts_left_out_of_a_step"] * drafts_fill_a_step
 
     @property

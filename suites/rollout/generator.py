@@ -111,7 +111,8 @@ def _scenarios(hypothesis_draw: strategies.DrawFn, config: Config, crowded: bool
     for _ in range(draw.one_of([2, 3, 4]) if config.devices == 1 else 2):
         for _ in range(draw.one_of([3, 4] if crowded else [1, 2, 3, 4])):
             alphabet = draw.one_of(ALPHABETS)
-            request = _request(draw, config, names, alphabet, crowded)
+            earlier = [arguments for method, arguments in actions if method == "add"]
+            request = _request(draw, config, earlier, alphabet, crowded)
             sampling = {"temperature": draw.one_of(temperatures)}
             if crowded:
                 sampling |= {"max_tokens": draw.one_of([12, 16]), "ignore_eos": True}
@@ -131,8 +132,9 @@ def _scenarios(hypothesis_draw: strategies.DrawFn, config: Config, crowded: bool
 
 
 def _request(
-    draw: Draw, config: Config, names: list[str], alphabet: list[int], crowded: bool
+    draw: Draw, config: Config, earlier: list[dict[str, Any]], alphabet: list[int], crowded: bool
 ) -> dict[str, Any]:
+    names = [each["name"] for each in earlier]
     block, request = config.block_size, dict[str, Any](name=f"r{len(names)}")
     edge = draw.one_of([block, block, 2 * block, 3 * block, config.budget, 2 * config.budget])
     length = draw.one_of([edge + 1, edge, edge - 1, edge - 3, edge - 6, 1, 2, 5, 9, config.length])
@@ -154,6 +156,10 @@ def _request(
     # The answer's text would otherwise depend on a character that the prompt leaves unfinished.
     if PIECES[tokens[-1]][-1] >= 128:
         tokens[-1] = NEVER_BANNED
+    # A prompt that is asked again, perhaps of another adapter.
+    if earlier and config.features >= {"lora", "prefix_caching"} and draw.chance(30):
+        request.pop("follows", None)
+        tokens = max((each["prompt"] for each in earlier[-3:]), key=len)
     request["prompt"] = tokens
     if "lora" in config and draw.chance(75):
         request["adapter"] = draw.one_of(range(len(ADAPTERS)))

@@ -110,7 +110,7 @@ class _Timeline:
                 self._first_hits[member[0]].add(start)
             # Ranks that run freely have a cache each, and clear it at a moment that is not known.
             if member not in self._started and config.lockstep:
-                self._check_cache_hit(member, start)
+                self._check_cache_hit(member, start, step)
             self._started.add(member)
             self._admitted.add(member)
             if start + count < len(answer.request.prompt):
@@ -119,7 +119,7 @@ class _Timeline:
             self._computed[member] = max(self._computed.get(member, 0), start + count - drafts)
         self._started -= set(step.preempted)
 
-    def _check_cache_hit(self, member: Member, hit: int) -> None:
+    def _check_cache_hit(self, member: Member, hit: int, step: Step) -> None:
         config, answer = self._config, self._answers[member]
         request, sampling = answer.request, answer.request.sampling
         if self._produced[member] > len(answer.tokens):
@@ -129,9 +129,13 @@ class _Timeline:
         most = least = 0
         for other, count in self._computed.items():
             theirs = self._answers[other].request
-            if (theirs.adapter, theirs.salt) == (request.adapter, request.salt):
-                known = theirs.prompt + self._answers[other].tokens
-                shared = min(_shared_length(tokens[:-1], known), count)
+            known = theirs.prompt + self._answers[other].tokens
+            shared = min(_shared_length(tokens[:-1], known), count)
+            if theirs.salt == request.salt and theirs.adapter != request.adapter:
+                is_cached = not self._has_evicted or any(other == m for m, *_ in step.slots)
+                is_offered = is_cached and shared >= config.block_size and not skips
+                self._seen["prefixes_of_another_adapter"] += is_offered
+            elif theirs.salt == request.salt:
                 most = max(most, min(count, len(tokens) - 1) if shared == len(known) else shared)
                 # With async scheduling, a sampled token's block is cached a step later.
                 least = max(least, min(shared, len(theirs.prompt)) if "async" in config else shared)
