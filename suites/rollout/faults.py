@@ -174,7 +174,7 @@ def aborted_request_keeps_its_blocks() -> None:
             original(manager, request)
 
 
-@fault("R6", _TRAFFIC, r"^mismatch: prefix cache: ")
+@fault("R6", f"{_TRAFFIC}[adapters]", r"^mismatch: prefix cache: ")
 def adapters_share_cached_prefixes() -> None:
     """A cached block's hash leaves out the adapter that computed it."""
 
