@@ -42,9 +42,9 @@ class LiveEngine:
         self._spec = spec
         self._requests: dict[str, SampledRequest] = {}
         self._request_ids = itertools.count()
-        # Built before the loop's thread exists, since vLLM may fork here.
-        self._llm = _start(spec)
         self._loop = asyncio.new_event_loop()
+        # Built before the loop's thread exists, since vLLM may fork here.
+        self._llm = _start(spec, self._loop)
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def generate(
@@ -124,7 +124,7 @@ class LiveEngine:
     def serve_trainer(self) -> None:
         from vhil.child.verl_server import serve_trainer
 
-        serve_trainer(self._llm, self._run)
+        serve_trainer(self._llm, self._run, launched=self._spec.verl_config is not None)
 
     def _run(self, function: Callable[..., Awaitable[Any]], *args: Any, **kwargs: Any) -> Any:
         async def call() -> Any:
@@ -170,7 +170,7 @@ class LiveEngine:
         )
 
 
-def _start(spec: EngineSpec) -> Any:
+def _start(spec: EngineSpec, loop: asyncio.AbstractEventLoop) -> Any:
     extension = "verl_server.VerlExtension" if spec.verl else "extension.Extension"
     arguments = {
         "worker_extension_cls": f"vhil.child.{extension}",
@@ -180,4 +180,8 @@ def _start(spec: EngineSpec) -> Any:
     engine_args = hook("vllm.engine.arg_utils:AsyncEngineArgs")
     if unknown := arguments.keys() - {field.name for field in dataclasses.fields(engine_args)}:
         raise missing(f"engine argument {', '.join(sorted(unknown))}")
+    if spec.verl_config is not None:
+        from vhil.child.verl_launch import launch_engine
+
+        return loop.run_until_complete(launch_engine(spec, arguments))
     return hook("vllm.v1.engine.async_llm:AsyncLLM").from_engine_args(engine_args(**arguments))

@@ -53,6 +53,7 @@ _ERNIE = {
 }
 _OWN: dict[str, dict[str, Any]] = {
     "dense": {"model_type": "qwen2"},
+    "llama": {"model_type": "llama"},
     "tied": {"model_type": "qwen3", "head_dim": 128, "tie_word_embeddings": True},
     "tied_qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "moe": {**_QWEN3_MOE, "norm_topk_prob": True},

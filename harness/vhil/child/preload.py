@@ -20,7 +20,16 @@ ENGINE = (
     "vhil.child.extension",
     "vhil.child.module_recorder",
 )
-VERL = (*ENGINE, "vhil.child.verl_server", "vhil.child.trainer", "verl.workers.engine.fsdp.utils")
+VERL = (
+    *ENGINE,
+    "vhil.child.verl_server",
+    "vhil.child.verl_launch",
+    "vhil.child.verl_trainer",
+    "verl.workers.engine_workers",
+    "verl.workers.rollout.llm_server",
+    "verl.trainer.ppo.v1",
+    "transformers.models.qwen2.modeling_qwen2",
+)
 PARENT_NAMES = {(): "stock", TORCH: "torch", TRANSFORMERS: "host", ENGINE: "vllm", VERL: "verl"}
 
 

@@ -1,10 +1,12 @@
 """A trainer rank: sends a checkpoint through verl's own rollout adapter."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from types import SimpleNamespace
@@ -64,28 +66,42 @@ def send(
     state = {name: tensor.to(device) for name, tensor in trainer_state(model).items()}
     state |= {name: torch.tensor(values, device=device) for name, values in extra.items()}
     tensors = list(as_verl_sends(state, model))
-    # By default the smallest bucket that holds every tensor, so that there are many buckets.
-    bucket_mb = bucket_mb or -(-max(tensor.nbytes for _, tensor in tensors) // _MEGABYTE)
+    bucket_mb = bucket_mb or buckets_for(tensor for _, tensor in tensors)
     adapter = make_adapter(engine_folder.name, rank, shape, bucket_mb)
+    as_verl_calls = {"peft_config": None, "base_sync_done": True, "global_steps": next(_steps)}
+    with connected(adapter, engine_folder, transport), watching_sender() as sent:
+        asyncio.run(adapter.update_weights((pair for pair in tensors), **as_verl_calls))
+    return sent
+
+
+def buckets_for(tensors: Iterable[Any]) -> int:
+    """The smallest bucket that holds every tensor, in megabytes, so that there are many buckets."""
+    return int(-(-max(tensor.nbytes for tensor in tensors) // _MEGABYTE))
+
+
+@contextlib.contextmanager
+def connected(adapter: Any, engine_folder: Path, transport: Transport | None) -> Iterator[None]:
     if transport:
         member(adapter, "use_shm")
         adapter.use_shm = transport == "shared_memory"
-    server = _connect(engine_folder / SOCKET) if rank == 0 else None
+    server = _connect(engine_folder / SOCKET) if os.environ["RANK"] == "0" else None
     if server:
         adapter.server_handle = _ServerHandle(server)
-    as_verl_calls = {"peft_config": None, "base_sync_done": True, "global_steps": next(_steps)}
-    with watching_sender() as sent:
-        asyncio.run(adapter.update_weights((pair for pair in tensors), **as_verl_calls))
+    yield
     if server:
         server.send(None)
-    return sent
 
 
 def make_adapter(job_id: str, rank: int, shape: tuple[int, int], bucket_mb: int = 1) -> Any:
     """A `rank` beyond the engine's own belongs to a further replica."""
+    config = hook("verl.workers.config:RolloutConfig")(name="vllm")
+    return adapter_for(config, job_id, rank, shape, bucket_mb)
+
+
+def adapter_for(config: Any, job_id: str, rank: int, shape: tuple[int, int], bucket_mb: int) -> Any:
     os.environ.update(RANK=str(rank), RAY_LOCAL_WORLD_SIZE=str(shape[0] * shape[1]))
-    config = hook("verl.workers.config:RolloutConfig")(
-        name="vllm",
+    config = replace(
+        config,
         tensor_model_parallel_size=shape[0],
         data_parallel_size=shape[1],
         checkpoint_engine=hook("verl.workers.config:CheckpointEngineConfig")(

@@ -34,9 +34,16 @@ class _ServerWithoutRay(_Server):
         raise AttributeError(name)
 
 
-def serve_trainer(llm: Any, run: Callable[..., Any]) -> None:
+def serve_trainer(llm: Any, run: Callable[..., Any], launched: bool) -> None:
     """Answers the calls that verl would send to its server actor, until the trainer hangs up."""
-    server = _ServerWithoutRay(llm)
+    if launched:
+        from vhil.child.verl_launch import launched_server, server_manager
+
+        server = launched_server()
+        # As before each of verl's training steps. Its trainer wakes the engine again.
+        run(server_manager().get_replicas()[0].sleep)
+    else:
+        server = _ServerWithoutRay(llm)
     with Listener(SOCKET, "AF_UNIX") as listener, listener.accept() as trainer:
         while (call := trainer.recv()) is not None:
             method, args, kwargs = call

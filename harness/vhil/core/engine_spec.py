@@ -36,6 +36,8 @@ class EngineSpec:
     """None leaves the choice to vLLM, which makes it by the model's architecture."""
     verl: bool = False
     """Its workers have verl's extension, and can take weights from a trainer."""
+    verl_config: dict[str, Any] | None = None
+    """If not None, verl's own server launches it, with these settings."""
     reloads: bool = False
     """The test will load other weights into it, without verl."""
     stock: bool = False
@@ -176,3 +178,5 @@ class Sent:
     left_behind: list[str] = field(default_factory=list)
     """Shared-memory segments that outlived the sync."""
     seconds: float = 0.0
+    adapter: bool = False
+    """What was sent is a LoRA adapter, which only requests through verl's server use."""

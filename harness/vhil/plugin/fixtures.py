@@ -14,7 +14,7 @@ from vhil.supervisor.engine import Engine, specify
 from vhil.supervisor.models import Model, Models
 from vhil.supervisor.reference import ModelReference
 from vhil.supervisor.server import Server
-from vhil.supervisor.trainer import Trainer
+from vhil.supervisor.trainer import Trainer, VerlTrainer
 from vhil.supervisor.workloads import OnDevice, OnDevices
 
 
@@ -92,9 +92,17 @@ def start_server(request: pytest.FixtureRequest) -> Callable[..., Server]:
 
 
 @pytest.fixture
-def trainer(request: pytest.FixtureRequest) -> Callable[[Model], Trainer]:
-    """`trainer(model).sync_to(engine)` sends the model's weights through verl."""
-    return lambda model: Trainer(_supervisor(request), model)
+def trainer(request: pytest.FixtureRequest) -> Callable[..., Trainer]:
+    """`trainer(model).sync_to(engine)` sends weights. With `verl_config`, it is verl's own."""
+    supervisor = _supervisor(request)
+
+    def start(model: Model, verl_config: dict[str, Any] | None = None) -> Trainer:
+        __tracebackhide__ = True
+        if verl_config is None:
+            return Trainer(supervisor, model)
+        return VerlTrainer(supervisor, model, verl_config)
+
+    return start
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ R = TypeVar("R")
 
 _OWN_OPTIONS = (
     *("tensor_parallel", "data_parallel", "mode", "model_runner", "dtype", "kv_cache_mb"),
-    *("verl", "reloads", "stock", "prepare", "variables"),
+    *("verl", "verl_config", "reloads", "stock", "prepare", "variables"),
 )
 _QUIET_SECONDS = 0.25
 
@@ -51,6 +51,8 @@ def specify(
         if f"{name}_size" in options:
             options[name] = options.pop(f"{name}_size")
     own = {name: options.pop(name) for name in _OWN_OPTIONS if name in options}
+    if own.get("verl_config") is not None:
+        own["verl"] = True
     if own.get("prepare") is not None:
         own["prepare"] = workload_call(own["prepare"], test_folder, (), {})
     profile = supervisor.target.profile

@@ -16,6 +16,12 @@ ADAPTATIONS: dict[str, str] = {
     f"{__name__}:name_gloo_once": (
         "verl asks for the backend 'cpu:gloo,cpu:gloo' on a CPU, which torch refuses"
     ),
+    f"{__name__}:let_fsdp_broadcast_from_the_host": (
+        "FSDP refuses to broadcast weights that are on a CPU, though gloo can"
+    ),
+    f"{__name__}:copy_what_fsdp_offloads": (
+        "FSDP frees weights once it has moved them to the host, where they were all along"
+    ),
 }
 
 TRAINING_OVERRIDES: list[str] = [
@@ -37,3 +43,18 @@ def name_gloo_once() -> None:
             return initialize(timeout_second, backend or "cpu:gloo")
 
         module.initialize_global_process_group_ray = over_gloo
+
+
+def let_fsdp_broadcast_from_the_host() -> None:
+    @after_import("torch.distributed.fsdp._init_utils")
+    def patch(module: Any) -> None:
+        module._check_module_states_for_sync_module_states = lambda states: None
+
+
+def copy_what_fsdp_offloads() -> None:
+    @after_import("torch.distributed.fsdp._flat_param")
+    def patch(module: Any) -> None:
+        handle = module.FlatParamHandle
+        handle.flat_param_to = functools.partialmethod(handle.flat_param_to, copy=True)
+        # Moving them back gives their buffer a gradient, which only the host's gather minds.
+        handle._all_gather_flat_param = module.torch.no_grad()(handle._all_gather_flat_param)

@@ -37,6 +37,13 @@ class HostModule:
     memory_reserved = max_memory_allocated = max_memory_reserved = memory_allocated
 
 
+class _Host(str):
+    """verl passes its device's index to `Tensor.to`, and also writes it after `cpu:`."""
+
+    def __format__(self, format_spec: str) -> str:
+        return "0"
+
+
 @PlatformRegistry.register(platform="cpu")
 class CpuPlatform(PlatformBase):
     device_name = "cpu"
@@ -47,8 +54,7 @@ class CpuPlatform(PlatformBase):
         return True
 
     def current_device(self) -> str:
-        # verl passes this to `Tensor.to`, where an index would mean an accelerator.
-        return "cpu"
+        return _Host("cpu")
 
     def device_count(self) -> int:
         return 1

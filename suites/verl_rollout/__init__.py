@@ -1,0 +1,1 @@
+"""verl's own path, from its trainer to the engine and back."""
