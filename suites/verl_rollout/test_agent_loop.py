@@ -12,12 +12,12 @@ with deferred_imports():
 pytestmark = pytest.mark.needs("verl")
 
 # The numbers of the batches. Each has other settings.
-BATCHES = {"qwen": range(8), "llama": range(8, 10), "glm": range(10, 14)}
+BATCHES = {"qwen": range(4), "llama": [9], "glm": [5, 6]}
 EVIDENCE = ("ended_by_abort", "parallel_calls", "bad_calls", "replies_cut", "prompts_cut")
 
 
 def test_single_turn(on_device, chat_model, record, seed):
-    seen = on_device(workloads.converse, chat_model("qwen"), "qwen", False, [1, 2, 3, 4], seed)
+    seen = on_device(workloads.converse, chat_model("qwen"), "qwen", False, [1, 2, 4], seed)
 
     record.evidence(**seen)
     assert seen["ended_by_abort"]

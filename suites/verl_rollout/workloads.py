@@ -21,7 +21,7 @@ from .policy import Policy
 from .scripted import Reply, scripted_servers
 from .templates import TEMPLATES
 
-_CONVERSATIONS = 8
+_CONVERSATIONS = 12
 
 
 def converse(
