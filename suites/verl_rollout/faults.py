@@ -25,7 +25,7 @@ def _on_launch(change: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         return original(changed)
 
 
-@fault("export", f"{_SYNC}[shared-experts-fsdp2]", "after step 1|experts")
+@fault("V1", f"{_SYNC}[shared-experts-fsdp2]", "after step 1|experts")
 def packed_experts_sent_whole() -> None:
     """verl#6896: a layer's experts are sent as the two tensors that transformers keeps."""
 
@@ -35,7 +35,7 @@ def packed_experts_sent_whole() -> None:
         return weights
 
 
-@fault("LoRA", f"{_SYNC}[adapter-fsdp2]", "after step 1")
+@fault("V2", f"{_SYNC}[adapter-fsdp2]", "after step 1")
 def adapter_left_in_its_bucket() -> None:
     """verl#6688: an adapter's tensors stay views of a bucket, which the next one overwrites."""
 
@@ -50,7 +50,7 @@ def adapter_left_in_its_bucket() -> None:
         original(receiver, keep_views)
 
 
-@fault("LoRA", f"{_SYNC}[adapter-fsdp2]", "IndexError|after step 1")
+@fault("V2", f"{_SYNC}[adapter-fsdp2]", "IndexError|after step 1")
 def adapter_names_fused() -> None:
     """verl#7453: an adapter's names go through the mapper that fuses q, k and v."""
 
@@ -60,7 +60,7 @@ def adapter_names_fused() -> None:
         return mapper
 
 
-@fault("LoRA", f"{_SYNC}[adapter-fsdp2]", "after step 2")
+@fault("V2", f"{_SYNC}[adapter-fsdp2]", "after step 2")
 def old_adapter_kept() -> None:
     """The last step's adapter is not removed, so vLLM ignores the new one."""
 
@@ -70,7 +70,7 @@ def old_adapter_kept() -> None:
         return True
 
 
-@fault("launch", f"{_LAUNCH}[dp2]", "data_parallel_size=1")
+@fault("V3", f"{_LAUNCH}[dp2]", "data_parallel_size=1")
 def data_parallel_needs_expert_parallel() -> None:
     """verl#5609: the data-parallel size is passed on only beside expert parallelism."""
     _on_launch(
@@ -82,13 +82,13 @@ def data_parallel_needs_expert_parallel() -> None:
     )
 
 
-@fault("launch", f"{_LAUNCH}[replicas3]", "the replicas have")
+@fault("V3", f"{_LAUNCH}[replicas3]", "the replicas have")
 def replicas_share_a_seed() -> None:
     """verl#5179: every replica is launched with the same seed."""
     _on_launch(lambda arguments: arguments | {"seed": 42})
 
 
-@fault("launch", f"{_LAUNCH}[replicas3]", "ignore_eos is True")
+@fault("V3", f"{_LAUNCH}[replicas3]", "ignore_eos is True")
 def ignore_eos_not_passed_on() -> None:
     """verl#6630: the rollout's `ignore_eos` never reaches a request."""
 
@@ -99,7 +99,7 @@ def ignore_eos_not_passed_on() -> None:
         return original(**fields)
 
 
-@fault("launch", "test_live_rollout.py::test_rollouts_are_the_policys", "tokenizer lacks|log_probs")
+@fault("V3", "test_live_rollout.py::test_rollouts_are_the_policys", "tokenizer lacks|log_probs")
 def spare_tokens_sampled() -> None:
     """The workers are not kept from sampling the tokens that only pad the vocabulary."""
 
@@ -108,7 +108,7 @@ def spare_tokens_sampled() -> None:
         witness()
 
 
-@fault("agent loop", "test_agent_loop.py::test_single_turn", "budget")
+@fault("V4", "test_agent_loop.py::test_single_turn", "budget")
 def resumed_rollout_gets_a_new_budget() -> None:
     """verl#7207: a rollout that was aborted may take all of `response_length` again."""
 
@@ -117,7 +117,7 @@ def resumed_rollout_gets_a_new_budget() -> None:
         witness()
 
 
-@fault("agent loop", _TOOLS, r"tokens: after '<\|im_end\|>'")
+@fault("V4", _TOOLS, r"tokens: after '<\|im_end\|>'")
 def newline_lost_between_turns() -> None:
     """verl#6921: what the template has after the end-of-turn token is left out."""
 
@@ -128,7 +128,7 @@ def newline_lost_between_turns() -> None:
         builder._im_end_id = None
 
 
-@fault("agent loop", _TOOLS, "routed experts")
+@fault("V4", _TOOLS, "routed experts")
 def tool_loop_drops_routed_experts() -> None:
     """verl#5368: the tool loop's output has none of the experts that the server gave."""
 
@@ -139,7 +139,7 @@ def tool_loop_drops_routed_experts() -> None:
         return original(**fields)
 
 
-@fault("trainer", f"{_TRAINER}[bfloat16-padded]", "log_probs is off", size=0.1)
+@fault("V5", f"{_TRAINER}[bfloat16-padded]", "log_probs is off", size=0.1)
 def trainer_temperature_off(size: float) -> None:
     """The trainer scores tokens at another temperature than they were sampled at."""
 
@@ -149,7 +149,7 @@ def trainer_temperature_off(size: float) -> None:
         return original(*args, **kwargs) * (1 + size)
 
 
-@fault("trainer", f"{_TRAINER}[float32-packed-by-tokens-2-ranks]", "is off")
+@fault("V5", f"{_TRAINER}[float32-packed-by-tokens-2-ranks]", "is off")
 def loss_averaged_by_micro_batch() -> None:
     """Each micro-batch divides by its own number of tokens."""
 
@@ -159,7 +159,7 @@ def loss_averaged_by_micro_batch() -> None:
         return original(**arguments | {"batch_num_tokens": arguments["loss_mask"].sum() + 1e-8})
 
 
-@fault("trainer", "test_algorithms.py::test_advantages[gae]", "differs from its definition")
+@fault("V5", "test_algorithms.py::test_advantages[gae]", "differs from its definition")
 def advantages_run_through_tool_turns() -> None:
     """GAE takes a tool's tokens for steps of the policy."""
 

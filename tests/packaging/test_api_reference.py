@@ -19,6 +19,7 @@ SPANS = re.findall(r"`([^`]+)`", PAGE)
 # What the page calls an instance, its class, and the members that are for vhil's own use.
 OBJECTS = {
     "activity": ("core.engine_spec", "Activity", ""),
+    "actor": ("supervisor.trainer", "VerlTrainer", ""),
     "completion": ("core.generation", "Completion", ""),
     "context": ("child.context", "Context", "worker_class encode"),
     "engine": ("supervisor.engine", "Engine", "child retire is_free_to_record weights_from"),

@@ -90,9 +90,9 @@ def test_a_suite_that_the_map_does_not_know_runs_on_any_source_change(select):
     ],
 )
 def test_lists_as_tools_write_them(select, content):
-    expected = ["api_contract", "architectures", "rl_loop", "serving", "weight_sync"]
+    expected = ["api_contract", "architectures", "rl_loop", "serving", "verl_rollout"]
 
-    assert select(content).suites == expected
+    assert select(content).suites == [*expected, "weight_sync"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])
