@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from vhil import assert_differs, assert_matches, deferred_imports, prompts
+from vhil import assert_differs, assert_matches, assert_same_tensors, deferred_imports, prompts
 
 with deferred_imports():
     from . import live
@@ -102,3 +102,19 @@ def test_engine_follows_the_trainer(start_engine, trainer, models, reference, ta
         assert sent.buckets > 1, "the weights went in one bucket, which shows too little"
         assert not sent.left_behind
         old = new
+
+
+@pytest.mark.needs("bfloat16")
+def test_narrower_engine_holds_what_it_would_load(start_engine, trainer, models):
+    """To the bit: vLLM keeps some tensors in float32, and few answers show if they are rounded."""
+    model, settings = models.get("shared_experts"), {"actor.strategy": "fsdp2"}
+    engine, actor = (
+        start_engine(model, verl_config=settings, dtype="bfloat16"),
+        trainer(model, settings),
+    )
+
+    actor.sync_to(engine)
+
+    got, saved = engine.weights(), actor.weights("float32")
+    engine.close()
+    assert_same_tensors(got, start_engine(saved, dtype="bfloat16").weights(), "after a sync")

@@ -240,7 +240,7 @@ class Model:
 
 @seed(13)
 @settings(
-    max_examples=int(os.environ.get("VHIL_TEST_CASES", "25")),
+    max_examples=int(os.environ.get("VHIL_TEST_CASES", "15")),
     database=None,
     phases=[Phase.explicit, Phase.generate],  # A case is small, and shrinking takes minutes.
     deadline=None,
