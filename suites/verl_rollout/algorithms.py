@@ -41,14 +41,14 @@ def unruled() -> list[str]:
     return sorted(estimators | losses)
 
 
-def wrong_advantages(estimator: str, seed: int) -> dict[str, str]:
+def wrong_advantages(estimator: str, by_deviation: bool, seed: int) -> dict[str, str]:
     """By the kind of batch, what differs."""
     algorithm, found = verl_config(Path(), {}).algorithm, {}
+    algorithm.norm_adv_by_std_in_grpo = by_deviation
     for kind, number in itertools.product(_BATCHES, range(4)):
         if kind == "a lone answer" and estimator == "grpo_passk":
             continue  # verl refuses it.
         algorithm.gamma, algorithm.lam = [(1.0, 1.0), (0.875, 0.75)][number % 2]
-        algorithm.norm_adv_by_std_in_grpo = number < 2
         draw = random.Random(f"{seed}/{kind}/{number}")
         for difference in _advantages(estimator, algorithm, kind, draw):
             found[kind] = difference

@@ -29,7 +29,12 @@ def require_none(found):
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_advantages(on_device, seed, estimator):
-    require_none(on_device(algorithms.wrong_advantages, estimator, seed))
+    require_none(on_device(algorithms.wrong_advantages, estimator, True, seed))
+
+
+@pytest.mark.parametrize("estimator", [name for name in ESTIMATORS if "grpo" in name])
+def test_advantages_without_the_deviation(on_device, seed, estimator):
+    require_none(on_device(algorithms.wrong_advantages, estimator, False, seed))
 
 
 @pytest.mark.parametrize("loss", LOSSES)

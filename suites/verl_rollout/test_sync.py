@@ -12,8 +12,8 @@ with deferred_imports():
 pytestmark = pytest.mark.needs("verl")
 
 OFFLOAD = {"actor.fsdp_config.param_offload": True, "actor.fsdp_config.optimizer_offload": True}
-# Large enough to take several buckets.
-LORA = {"model.lora_rank": 64, "model.lora_alpha": 96}
+# Large enough to take several buckets, and to change the answers in one step.
+LORA = {"model.lora_rank": 64, "model.lora_alpha": 96, "actor.optim.lr": 0.02}
 MERGED = {**LORA, "model.lora.merge": True}
 AWAKE = {"rollout.free_cache_engine": False}
 
