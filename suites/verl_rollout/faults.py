@@ -1,6 +1,7 @@
 """Faults in verl's own path. Those with a number are real bugs, named by the fix."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from vhil.workload import fault, replacing, witness
@@ -35,6 +36,12 @@ def packed_experts_sent_whole() -> None:
         return weights
 
 
+def _not_cloned_once(tensor: Any) -> Any:
+    """verl clones it again once the last bucket has come, which is too late."""
+    del tensor.clone
+    return tensor
+
+
 @fault("V2", f"{_SYNC}[adapter-fsdp2]", "after step 1")
 def adapter_left_in_its_bucket() -> None:
     """verl#6688: an adapter's tensors stay views of a bucket, which the next one overwrites."""
@@ -44,7 +51,7 @@ def adapter_left_in_its_bucket() -> None:
         def keep_views(weights: Any, *args: Any) -> None:
             for tensor in (tensor for name, tensor in weights if "lora_" in name):
                 witness()
-                tensor.clone = lambda same=tensor: same
+                tensor.clone = partial(_not_cloned_once, tensor)
             on_bucket_received(weights, *args)
 
         original(receiver, keep_views)
