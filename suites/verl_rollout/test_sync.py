@@ -107,11 +107,10 @@ def test_engine_follows_the_trainer(start_engine, trainer, models, reference, ta
 @pytest.mark.needs("bfloat16")
 def test_narrower_engine_holds_what_it_would_load(start_engine, trainer, models):
     """To the bit: vLLM keeps some tensors in float32, and few answers show if they are rounded."""
-    model, settings = models.get("shared_experts"), {"actor.strategy": "fsdp2"}
-    engine, actor = (
-        start_engine(model, verl_config=settings, dtype="bfloat16"),
-        trainer(model, settings),
-    )
+    model = models.get("shared_experts")
+    settings = {"actor.strategy": "fsdp2", "rollout.dtype": "bfloat16"}
+    engine = start_engine(model, verl_config=settings, dtype="bfloat16")
+    actor = trainer(model, settings)
 
     actor.sync_to(engine)
 
