@@ -197,3 +197,13 @@ def test_only_a_read_only_cache_excuses_a_child(monkeypatch):
 
     assert isinstance(reinterpreted(inside), UsageError)
     assert reinterpreted(outside) is outside
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kept"), [([16, 32], True), ([16, 64], True), ([16], False), ([8, 16], False)]
+)
+def test_a_hybrid_model_keeps_the_block_size_in_one_of_its_groups(sizes, kept):
+    groups = [Section(kv_cache_spec=Section(block_size=size)) for size in sizes]
+    worker = Section(model_runner=Section(kv_cache_config=Section(kv_cache_groups=groups)))
+
+    assert settling._is_block_size(worker, 32) == kept
