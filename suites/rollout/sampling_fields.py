@@ -152,6 +152,9 @@ def draw_sampling(
             sampling[kind.field] = (
                 values(draw, alphabet) if callable(values) else draw.one_of(values)
             )
+    # Drawn apart, a stop string that is kept and that comes up would be rare.
+    if "stop" in sampling and sampling["max_tokens"] in (12, 20, 24):
+        sampling["include_stop_str_in_output"] = True
     # The whole vocabulary at each position is slow.
     if sampling.get("logprobs") == -1:
         sampling["max_tokens"] = min(sampling["max_tokens"], 3)

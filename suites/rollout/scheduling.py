@@ -55,6 +55,9 @@ class _Timeline:
                     "prefix cache", f"{answer} reused {hits} tokens, and reports {reported}"
                 )
             self._seen["aborts"] += bool(answer.last and answer.last.finish_reason == "abort")
+            if answer.last and answer.last.stop_reason in answer.request.sampling.get("stop", ()):
+                kept = answer.request.sampling.get("include_stop_str_in_output")
+                self._seen["stop_strings_kept" if kept else "stop_strings_cut"] += 1
             self._seen["answers_across_a_sync"] += len(set(answer.weights)) > 1
         return +self._seen
 
