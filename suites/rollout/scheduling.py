@@ -26,6 +26,7 @@ class _Timeline:
         self._started: set[Member] = set()
         self._computed: dict[Member, int] = {}
         """How many tokens of each have been run since the cache was last cleared."""
+        self._reached: dict[Member, int] = {}
         self._produced: Counter[Member] = Counter()
         self._first_hits: dict[str, set[int]] = defaultdict(set)
         """A prompt that is preempted is looked up again."""
@@ -114,6 +115,13 @@ class _Timeline:
             # Ranks that run freely have a cache each, and clear it at a moment that is not known.
             if member not in self._started and config.lockstep:
                 self._check_cache_hit(member, start, step)
+            elif config.lockstep and start < self._reached[member]:
+                raise Violation(
+                    "scheduling",
+                    f"{answer} went back from token {self._reached[member]} to {start}, "
+                    "and was not preempted",
+                )
+            self._reached[member] = start + count - drafts
             self._started.add(member)
             self._admitted.add(member)
             if start + count < len(answer.request.prompt):
