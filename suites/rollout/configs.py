@@ -57,7 +57,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "uneven_window": {
         **_SHAPE,
         "model_type": "gemma4_text",
-        "sliding_window": 40,
+        "sliding_window": 24,
         "layer_types": ["sliding_attention", "full_attention"],
         "head_dim": 256,
         "global_head_dim": 128,
@@ -100,6 +100,9 @@ class Config:
     def on(self, capabilities: Collection[str], block_size: int) -> "Config":
         """Without the features that such a target lacks."""
         lacking = {name for name, need in CAPABILITY_FOR.items() if need not in capabilities}
+        # Its window's blocks are half as long, and those too must suit the kernels.
+        if self.model == "uneven_window" and block_size < 128 and "short_blocks" not in self:
+            block_size *= 2
         return replace(self, features=self.features - lacking, block_size=block_size)
 
     @property

@@ -19,7 +19,7 @@ from hypothesis.internal.conjecture import providers
 from .configs import ADAPTERS, Config
 from .sampling_fields import ALPHABETS, KINDS, NEVER_BANNED, Draw, draw_sampling
 from .scenario import Action, Scenario
-from .vocabulary import PAD, PIECES, SPLIT_CHARACTERS
+from .vocabulary import PAD, PIECES, SPECIAL_IDS, SPLIT_CHARACTERS
 
 T = TypeVar("T")
 
@@ -154,7 +154,7 @@ def _request(
         tail = random.Random(draw.one_of(range(8))).choices(alphabet, k=min(length, 8))
         tokens[-len(tail) :] = tail
     # The answer's text would otherwise depend on a character that the prompt leaves unfinished.
-    if PIECES[tokens[-1]][-1] >= 128:
+    if PIECES[tokens[-1]][-1] >= 128 or tokens[-1] in SPECIAL_IDS:
         tokens[-1] = NEVER_BANNED
     # A prompt that is asked again, perhaps of another adapter.
     if earlier and config.features >= {"lora", "prefix_caching"} and draw.chance(30):

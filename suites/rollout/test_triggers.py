@@ -9,7 +9,8 @@ from .triggers import TRIGGERS
 
 def case(name):
     needs = [need for feature, need in CAPABILITY_FOR.items() if feature in TRIGGERS[name].config]
-    return pytest.param(name, marks=[pytest.mark.needs(need) for need in needs])
+    devices = pytest.mark.devices(TRIGGERS[name].config.devices)
+    return pytest.param(name, marks=[devices, *map(pytest.mark.needs, needs)])
 
 
 @pytest.mark.nightly

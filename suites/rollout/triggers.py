@@ -84,6 +84,10 @@ def _without_reloads(scenario: Scenario) -> Scenario:
     return replace(scenario, actions=actions)
 
 
+def _resets_ahead(config: Config, scenario: Scenario) -> bool:
+    return "async" in config and any(each.get("running") for _, each in scenario.actions)
+
+
 def _aborted(scenario: Scenario) -> set[str]:
     """The requests that an event may abort."""
     added, aborted = set(), set()
@@ -120,8 +124,15 @@ def seeded_beside_unseeded(config: Config, scenario: Scenario) -> Scenario:
     *(_step(3), ("reset_cache", {"running": True})),
 )
 def seeded_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
-    resets = any(each.get("running") for _, each in scenario.actions)
-    return _dropping(scenario, "seed") if resets and "async" in config else scenario
+    return _dropping(scenario, "seed") if _resets_ahead(config, scenario) else scenario
+
+
+@_trigger(
+    "dense raw_logprobs async",
+    *(_add("r0", prompt_logprobs=0), _step(1), ("reset_cache", {"running": True})),
+)
+def scored_prompt_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
+    return _dropping(scenario, "prompt_logprobs") if _resets_ahead(config, scenario) else scenario
 
 
 @_trigger(
@@ -179,6 +190,18 @@ def min_tokens_past_the_context(config: Config, scenario: Scenario) -> Scenario:
         return {**request, "sampling": {**sampling, "min_tokens": room}} if too_many else request
 
     return scenario.with_requests(change)
+
+
+@_trigger(_PLAIN, _with(_add("r0", allowed_token_ids=[67]), prompt=[97, 98, 0xE4]))
+def prompt_ends_inside_a_character(config: Config, scenario: Scenario) -> Scenario:
+    """No such prompt is drawn, since nothing says whose that character is."""
+    return scenario
+
+
+@_trigger("uneven_window raw_logprobs tp short_blocks", _add("r0"))
+def window_blocks_of_16(config: Config, scenario: Scenario) -> Scenario:
+    """No other engine has `short_blocks`."""
+    return scenario
 
 
 _DRAFTS = "dense raw_logprobs speculation"
