@@ -214,9 +214,9 @@ def random_config(choices: random.Random, devices: int) -> Config:
 
 # Every two features are on together somewhere, and each with each mode.
 PREMERGE = {
-    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 16),
+    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 14),
     "adapters": config(
-        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 7
+        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 6
     ),
     "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 14),
     "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 8),
@@ -233,7 +233,7 @@ PREMERGE = {
     ),
     "tp-processed_logits": config("moe processed_logits tp ep speculation graphs", 1),
     "dp-raw_logprobs": config("dense raw_logprobs dp speculation lora graphs spare_lora_slots", 1),
-    "dp-processed_logprobs": config("moe processed_logprobs dp ep chunked prefix_caching", 1),
+    "dp-processed_logprobs": config("moe processed_logprobs dp ep chunked prefix_caching", 2),
     "dp-raw_logits": config("moe raw_logits dp ep async", 1),
     "dp-processed_logits": config(
         "dense processed_logits dp chunked small_cache prefix_caching lora async", 1

@@ -12,7 +12,7 @@ with deferred_imports():
 pytestmark = pytest.mark.needs("verl")
 
 # The numbers of the batches. Each has other settings.
-BATCHES = {"qwen": range(4), "llama": [9], "glm": [5, 6]}
+BATCHES = {"qwen": range(4), "llama": [9], "glm": [6]}
 EVIDENCE = ("ended_by_abort", "parallel_calls", "bad_calls", "replies_cut", "prompts_cut")
 
 

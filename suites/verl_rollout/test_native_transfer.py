@@ -10,7 +10,9 @@ with deferred_imports():
 pytestmark = pytest.mark.needs("verl")
 
 
-@pytest.mark.parametrize("role", ["tied_qwen2", "qwen2_moe"])
+@pytest.mark.parametrize(
+    "role", ["qwen2_moe", pytest.param("tied_qwen2", marks=pytest.mark.nightly)]
+)
 @pytest.mark.parametrize("backend", ["files", pytest.param("ipc", marks=pytest.mark.cuda)])
 def test_engine_takes_weights_natively(start_engine, models, reference, backend, role):
     old, new = models.get(role), models.get(role, seed=1)

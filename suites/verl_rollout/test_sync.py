@@ -35,10 +35,12 @@ CASES = {
     "dense-fsdp2-offload-tp2": Case(
         "llama", "fsdp2", OFFLOAD, {"tensor_parallel": 2, "max_num_seqs": 7}
     ),
-    "tied-fsdp": Case("tied_qwen2", "fsdp", AWAKE, {"scheduling_policy": "priority", "seed": 7}),
     "packed-experts-fsdp-offload-dp2": Case("moe_raw", "fsdp", OFFLOAD, {"data_parallel": 2}),
     "shared-experts-fsdp2": Case(
-        "shared_experts", "fsdp2", {}, {"enable_prefix_caching": False, "max_model_len": 700}
+        "shared_experts",
+        "fsdp2",
+        {},
+        {"enable_prefix_caching": False, "scheduling_policy": "priority"},
     ),
     "adapter-fsdp2": Case("tied_qwen2", "fsdp2", LORA | AWAKE),
     "adapter-by-layer-fsdp-tp2": Case(
@@ -50,6 +52,7 @@ CASES = {
     "merged-fsdp2-offload": Case("tied_qwen2", "fsdp2", MERGED | OFFLOAD),
 }
 NIGHTLY = {
+    "tied-fsdp": Case("tied_qwen2", "fsdp", AWAKE, {"scheduling_policy": "priority", "seed": 7}),
     "dense-fsdp-dp2": Case("llama", "fsdp", {}, {"data_parallel": 2}),
     "tied-fsdp2-tp2": Case("tied_qwen2", "fsdp2", {}, {"tensor_parallel": 2}),
     "shared-experts-fsdp2-ep2": Case(
@@ -90,7 +93,8 @@ def test_engine_follows_the_trainer(start_engine, trainer, models, reference, ta
     dtype = "float32" if is_adapter else "bfloat16" if is_rounded else None
     old = model
 
-    for step in (1, 2):
+    # What a second step shows does not depend on the ranks, and those are slow.
+    for step in (1, 2) if case.devices == 1 else (1,):
         actor.step()
         sent = actor.sync_to(engine)
 

@@ -18,6 +18,12 @@ pytestmark = pytest.mark.needs("verl")
 # Times the reference's own rounding error: for one token, and for a whole tensor's norm.
 TOKEN_LIMIT, TENSOR_LIMIT = 12, 5
 MOST_NORM = 0.5
+SHAPE = {
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 PADDED = {"model.use_remove_padding": False}
 BY_TOKENS = {
     "actor.use_dynamic_bsz": True,
@@ -58,12 +64,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "case",
-    [pytest.param(c, id=name, marks=pytest.mark.devices(c.devices)) for name, c in CASES.items()],
-)
+NIGHTLY = "float32-packed-fused", "float32-untied-fused", "float16-padded"
+
+
+def parameter(name, case):
+    marks = [pytest.mark.devices(case.devices), *[pytest.mark.nightly] * (name in NIGHTLY)]
+    return pytest.param(case, id=name, marks=marks)
+
+
+@pytest.mark.parametrize("case", [parameter(*each) for each in CASES.items()])
 def test_numbers_match(trainer, on_device, models, record, seed, case):
-    model = models.shrunk("qwen2", dtype="float32", tie_word_embeddings=case.tied)
+    model = models.shrunk("qwen2", dtype="float32", tie_word_embeddings=case.tied, **SHAPE)
     draw = random.Random(seed)
     settings = {
         "actor.strategy": case.strategy,
