@@ -17,6 +17,7 @@ EXTRAS = (
     "fp64_gumbel",
     "spare_lora_slots",
     "lora_head",
+    "stats",
 )
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 CAPABILITY_FOR = {"async": "async_scheduling", "graphs": "graphs", "ep": "expert_parallel"}
@@ -76,10 +77,10 @@ _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 _MLP = ["gate_proj", "up_proj", "down_proj"]
 # Each is a rank, an alpha and the modules. Some fill only a part of a fused projection.
 ADAPTERS = [
-    (8, 16, [*_ATTENTION, *_MLP]),
+    (8, 16, [*_ATTENTION, *_MLP, "embed_tokens", "lm_head"]),
     (8, 4, ["q_proj", "v_proj", "up_proj"]),
     (4, 2, ["k_proj", "o_proj", "gate_proj", "lm_head"]),
-    (2, 2, ["v_proj", "down_proj"]),
+    (2, 2, ["v_proj", "down_proj", "embed_tokens"]),
 ]
 MOST_SEQUENCES = 8
 _BLOCKS_A_SEQUENCE = 5
@@ -138,6 +139,8 @@ class Config:
         drafts_fill_a_step = self.features >= {"chunked", "speculation"} and self.budget < 10
         if self.features >= {"lora", "prefix_caching"} and self.devices == 1:
             needed.append("prefixes_of_another_adapter")
+        if "stats" in self and self.lockstep:
+            needed.append("statistics")
         return needed + ["scored_prompts_left_out_of_a_step"] * drafts_fill_a_step
 
     @property
@@ -147,7 +150,8 @@ class Config:
     @property
     def adapters(self) -> list[tuple[int, int, list[str]]]:
         """Each has only the modules that take an adapter here, which no expert does."""
-        fit = _ATTENTION + _MLP * (self.model != "moe") + ["lm_head"] * ("lora_head" in self)
+        fit = _ATTENTION + _MLP * (self.model != "moe")
+        fit += ["embed_tokens", "lm_head"] * ("lora_head" in self)
         fitted = [(rank, alpha, [m for m in fit if m in some]) for rank, alpha, some in ADAPTERS]
         return fitted if "lora" in self else []
 
@@ -169,6 +173,7 @@ class Config:
             "async_scheduling": "async" in self,
             "logprobs_mode": self.logprobs_mode,
             "max_logprobs": -1,
+            "disable_log_stats": "stats" not in self,
         }
         if "lora" in self:
             arguments |= {"enable_lora": True, "max_lora_rank": 8}
@@ -216,10 +221,13 @@ def random_config(choices: random.Random, devices: int) -> Config:
 PREMERGE = {
     "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 14),
     "adapters": config(
-        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel", 6
+        "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel stats",
+        6,
     ),
-    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs", 14),
-    "window-drafts": config("window processed_logprobs speculation small_cache prefix_caching", 8),
+    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs stats", 14),
+    "window-drafts": config(
+        "window processed_logprobs speculation small_cache prefix_caching stats", 8
+    ),
     "window": config(
         "uneven_window processed_logprobs chunked small_cache prefix_caching "
         "stream_interval partial_prefills",

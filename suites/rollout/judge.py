@@ -15,6 +15,7 @@ from .distribution import Scores, scores_at
 from .logprobs import check_decoded, check_tokens_listed, check_values
 from .scheduling import check_scheduling
 from .sequential_tests import SequentialTests
+from .stats import check_statistics
 from .stopping import check_stopping
 from .traffic import Member, Request, Row, Trace
 from .vocabulary import PIECES
@@ -41,6 +42,9 @@ class Judge:
                 raise Violation("distribution", f"{answer} has token {outside[0]}, which is none")
             check_stopping(answer, self.config.length, trace.overlooked)
         self.seen += check_scheduling(trace, answers, self.config)
+        if "stats" in self.config and self.config.lockstep:
+            check_statistics(trace, answers, self.config)
+            self.seen["statistics"] += len(trace.statistics)
         self.seen["requests"] += len(trace.requests)
         logits = self._logits(answers)
         before = assemble(earlier, self.config) if earlier else {}

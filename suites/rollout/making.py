@@ -53,15 +53,17 @@ def make_model(
 
 def make_adapter(folder: Path, model: Path, rank: int, alpha: int, targets: list[str]) -> None:
     """In PEFT's format."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, weight in load_file(model / "model.safetensors").items():
         module, _, kind = name.rpartition(".")
         if kind == "weight" and module.endswith(tuple(targets)) and ".experts." not in module:
             key, (rows, columns) = f"base_model.model.{module}", weight.shape
             down = _normal(f"{rank}/{alpha}/A/{name}", rank, columns) * columns**-0.5
             up = _normal(f"{rank}/{alpha}/B/{name}", rows, rank) * rank**0.5 / alpha / 2
-            tensors[f"{key}.lora_A.weight"] = down.to(weight.dtype)
-            tensors[f"{key}.lora_B.weight"] = up.to(weight.dtype)
+            pair = {"lora_A.weight": down, "lora_B.weight": up}
+            if module.endswith("embed_tokens"):
+                pair = {"lora_embedding_A": up.T, "lora_embedding_B": down.T * columns**0.5}
+            tensors |= {f"{key}.{n}": t.to(weight.dtype).contiguous() for n, t in pair.items()}
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets}
@@ -74,10 +76,11 @@ def make_merged(folder: Path, model: Path, adapter: Path) -> None:
     low_rank = load_file(adapter / "adapter_model.safetensors")
     weights = {name: t.float() for name, t in load_file(model / "model.safetensors").items()}
     for name, down in low_rank.items():
-        if name.endswith(".lora_A.weight"):
-            change = low_rank[name.replace("lora_A", "lora_B")].float() @ down.float()
-            merged = name.removeprefix("base_model.model.").replace(".lora_A", "")
-            weights[merged] += change * config["lora_alpha"] / config["r"]
+        module, _, kind = name.removeprefix("base_model.model.").partition(".lora_")
+        if kind in ("A.weight", "embedding_A"):
+            change = low_rank[name.replace("_A", "_B")].float() @ down.float()
+            change = change.T if kind == "embedding_A" else change
+            weights[f"{module}.weight"] += change * config["lora_alpha"] / config["r"]
     shutil.copy(model / "config.json", folder)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 

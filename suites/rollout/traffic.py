@@ -8,7 +8,8 @@ import contextlib
 import copy
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 Row = dict[int, tuple[float, int, str | None]]
@@ -91,6 +92,7 @@ class Trace:
     timeline: list[Step | Produced | Mark] = field(default_factory=list)
     leftovers: dict[str, int] = field(default_factory=dict)
     overlooked: set[str] = field(default_factory=set)
+    statistics: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Traffic:
@@ -112,6 +114,8 @@ class Traffic:
         await self._llm.get_supported_tasks()
         await self._ask_cores("probe_start", self._lockstep, seed)
         await self._llm.reset_prefix_cache()
+        if loggers := self._llm.logger_manager:
+            loggers.record = partial(self._note_statistics, partial(type(loggers).record, loggers))
 
     async def add(
         self,
@@ -266,6 +270,18 @@ class Traffic:
             request.ended = True
         except Exception as error:
             request.error = repr(error.__cause__ or error)
+
+    def _note_statistics(self, record: Callable[..., None], **stats: Any) -> None:
+        scheduler, iteration = stats["scheduler_stats"], stats["iteration_stats"]
+        if iteration:
+            iteration = {n: v for n, v in vars(iteration).items() if isinstance(v, int | list)}
+            iteration["finished_requests"] = [
+                {**asdict(each), "finish_reason": str(each.finish_reason)}
+                for each in iteration["finished_requests"]
+            ]
+        noted = {"scheduler": scheduler and asdict(scheduler), "iteration": iteration}
+        self.trace.statistics.append(noted)
+        record(**stats)
 
     async def _mark(self, what: str, request: str = "") -> None:
         await self._hear("probe_report")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .configs import Config, config
+from .sampling_fields import NEVER_BANNED
 from .scenario import Action, Scenario, without
 from .stopping import PAST_A_STOP_STRING
 from .vocabulary import EOS, PIECES, token_of
@@ -26,6 +27,7 @@ class Trigger:
 
     def fit(self, other: Config) -> Config:
         hit = self.whole_engine and other.model == self.config.model
+        hit = hit and other.features >= self.config.features
         return replace(other, features=other.features - self.config.features) if hit else other
 
 
@@ -194,13 +196,17 @@ def min_tokens_past_the_context(config: Config, scenario: Scenario) -> Scenario:
 
 @_trigger(_PLAIN, _with(_add("r0", allowed_token_ids=[67]), prompt=[97, 98, 0xE4]))
 def prompt_ends_inside_a_character(config: Config, scenario: Scenario) -> Scenario:
-    """No such prompt is drawn, since nothing says whose that character is."""
-    return scenario
+    """The generator draws no such prompt either, since nothing says whose that character is."""
+
+    def finished(request: dict[str, Any]) -> dict[str, Any]:
+        *start, last = request["prompt"]
+        return {**request, "prompt": [*start, last if PIECES[last][-1] < 128 else NEVER_BANNED]}
+
+    return scenario.with_requests(finished)
 
 
-@_trigger("uneven_window raw_logprobs tp short_blocks", _add("r0"))
+@_trigger("uneven_window raw_logprobs tp short_blocks", _add("r0"), whole_engine=True)
 def window_blocks_of_16(config: Config, scenario: Scenario) -> Scenario:
-    """No other engine has `short_blocks`."""
     return scenario
 
 
