@@ -134,6 +134,10 @@ class Config:
         return self.block_size * 3 // 4 + 1
 
     @property
+    def longest_chunk(self) -> int:
+        return self.budget // (2 if self.features >= {"partial_prefills", "chunked"} else 1)
+
+    @property
     def evidence(self) -> list[str]:
         needed = [what for what, features in _EVIDENCE.items() if self.features >= features]
         drafts_fill_a_step = self.features >= {"chunked", "speculation"} and self.budget < 10
@@ -191,8 +195,8 @@ class Config:
             arguments["scheduling_policy"] = "priority"
         if "stream_interval" in self:
             arguments["stream_interval"] = 3
-        if "partial_prefills" in self and "chunked" in self:
-            arguments["long_prefill_token_threshold"] = self.budget // 2
+        if self.longest_chunk < self.budget:
+            arguments["long_prefill_token_threshold"] = self.longest_chunk
         return arguments
 
 

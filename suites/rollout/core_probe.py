@@ -46,9 +46,17 @@ class Probe:
         self.asked: Future[dict[str, Any]] | None = None
         self._core = core
         self._events: list[dict[str, Any]] = []
-        self._evicted = 0
+        self._evicted: list[int] = []
+        self._refused: list[tuple[str, int, int, int]] = []
         self._scheduler = scheduler = core.scheduler
-        self._pool = pool = scheduler.kv_cache_manager.block_pool
+        self._cache = cache = scheduler.kv_cache_manager
+        self._pool = pool = cache.block_pool
+        specs = [group.kv_cache_spec for group in cache.kv_cache_config.kv_cache_groups]
+        self._layout = {
+            "groups": [(spec.block_size, getattr(spec, "sliding_window", None)) for spec in specs],
+            "sparse_windows": getattr(cache.coordinator, "retention_interval", None) is not None,
+        }
+        self._allocate, cache.allocate_slots = cache.allocate_slots, self._note_refusal
         self._schedule, scheduler.schedule = scheduler.schedule, self._note_schedule
         self._update, scheduler.update_from_output = scheduler.update_from_output, self._note_update
         self._evict = pool._maybe_evict_cached_block
@@ -82,7 +90,7 @@ class Probe:
         return bool(self._scheduler.has_requests() or self._core.batch_queue)
 
     def _note_schedule(self, *args: Any, **kwargs: Any) -> Any:
-        scheduler, self._evicted = self._scheduler, 0
+        scheduler, self._evicted, self._refused = self._scheduler, [], []
         running = list(scheduler.running)
         output = self._schedule(*args, **kwargs)
         drafts = output.scheduled_spec_decode_tokens
@@ -92,9 +100,31 @@ class Probe:
         ]
         preempted = [each.request_id for each in running if each.status.name == "PREEMPTED"]
         waiting = [name for name, r in scheduler.requests.items() if r not in scheduler.running]
-        step = {"slots": slots, "preempted": preempted, "evicted": self._evicted}
-        self._events.append({**step, "waiting": waiting, "running": len(scheduler.running)})
+        tables = {
+            name: [[None if b.is_null else b.block_id for b in row] for row in self._blocks(name)]
+            for name in output.num_scheduled_tokens
+        }
+        step = {"slots": slots, "preempted": preempted, "waiting": waiting, **self._layout}
+        step |= {"evicted": self._evicted, "refused": self._refused, "tables": tables}
+        self._events.append({**step, "running": len(scheduler.running)})
         return output
+
+    def _blocks(self, name: str) -> Any:
+        return self._cache.get_blocks(name).blocks
+
+    def _note_refusal(self, request: Any, count: int, *args: Any, **kwargs: Any) -> Any:
+        blocks = self._allocate(request, count, *args, **kwargs)
+        if blocks is None:
+            hit = getattr(kwargs.get("new_computed_blocks"), "blocks", ())
+            has = sum(b.is_null or b.ref_cnt > 0 for row in hit for b in row)
+            has += sum(map(len, self._blocks(request.request_id)))
+            tokens = request.num_computed_tokens + kwargs.get("num_new_computed_tokens", 0) + count
+            # A request is started only if all of its prompt fits.
+            tokens = max(tokens, request.num_tokens * (request.status.name != "RUNNING"))
+            self._refused.append(
+                (request.request_id, tokens, has, self._pool.get_num_free_blocks())
+            )
+        return blocks
 
     def _note_update(self, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
         requests = map(self._scheduler.requests.get, scheduled.num_scheduled_tokens)
@@ -106,9 +136,9 @@ class Probe:
                 self._events.append({"request": request.request_id, "new": new, "drafts": drafts})
         return outputs
 
-    def _note_eviction(self, *args: Any) -> Any:
-        evicted = self._evict(*args)
-        self._evicted += bool(evicted)
+    def _note_eviction(self, block: Any) -> Any:
+        evicted = self._evict(block)
+        self._evicted += [block.block_id] * bool(evicted)
         return evicted
 
 

@@ -84,6 +84,13 @@ def _stop_token_ids(draw: Draw, alphabet: list[int]) -> list[int]:
     return draw.one_of([often, alphabet[-1:], [*often, alphabet[1]]])
 
 
+def _stop_strings(draw: Draw, alphabet: list[int]) -> list[str]:
+    """Some are spelt in the request's own alphabet, so that they come up, and span tokens."""
+    letters = [PIECES[token].decode() for token in alphabet if PIECES[token].isalpha()]
+    own = [letters[-1], letters[0] + letters[-1], letters[-1] + letters[0] + letters[-1]]
+    return draw.some_of([*own, *own, "e", "t", "ab", "BA", "CCa", "é", "你"])
+
+
 def _logit_bias(draw: Draw, alphabet: list[int]) -> dict[int, float]:
     tokens = draw.some_of([EOS, EOS, SECOND_EOS, *alphabet])
     return {token: draw.one_of([6.0, 8.0, 4.0, -8.0]) for token in tokens}
@@ -109,11 +116,7 @@ KINDS = [
     Kind("structured_outputs", [grammar for grammar, _ in GRAMMARS], 15),
     Kind("min_tokens", [1, 2, 3, 6, 10], 50),
     Kind("stop_token_ids", _stop_token_ids, 40),
-    Kind(
-        "stop",
-        lambda draw, _: draw.some_of(["e", "t", "b", "ab", "aC", "BA", "CCa", "é", "你"]),
-        45,
-    ),
+    Kind("stop", _stop_strings, 55),
     Kind("include_stop_str_in_output", [True]),
     Kind("ignore_eos", [True]),
     Kind(

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 
 from .answers import Answer, Violation
+from .blocks import BlockTables
 from .configs import MOST_SEQUENCES, Config
 from .traffic import Mark, Member, Produced, Step, Trace
 
@@ -19,6 +20,7 @@ class _Timeline:
         self._config = config
         self._seen: Counter[str] = Counter()
         self._paused = self._pausing = self._has_evicted = False
+        self._blocks = BlockTables(answers, config)
         self._arrivals = list(dict.fromkeys(name for name, _ in answers))
         self._prefilling: set[Member] = set()
         self._admitted: set[Member] = set()
@@ -79,7 +81,7 @@ class _Timeline:
 
     def _step(self, step: Step) -> None:
         config, seen = self._config, self._seen
-        seen.update(steps=1, preemptions=len(step.preempted), evictions=step.evicted)
+        seen.update(steps=1, preemptions=len(step.preempted), evictions=len(step.evicted))
         if unknown := {member for member, *_ in step.slots} - self._answers.keys():
             raise Violation("scheduling", f"the engine ran {unknown}, which nobody asked for")
         tokens = sum(count for _, _, count, _ in step.slots)
@@ -99,7 +101,10 @@ class _Timeline:
             raise Violation("scheduling", "the engine preempted or evicted, with room to spare")
         if config.lockstep:
             self._check_order(step, adapters)
-        self._has_evicted |= step.evicted > 0
+            self._check_chunks(step)
+            self._blocks.check_refusals(step)
+            self._blocks.forget(step.evicted)
+        self._has_evicted |= bool(step.evicted)
         left_out = self._prefilling - {member for member, *_ in step.slots} - {*step.waiting}
         for member in left_out if step.slots else ():
             scored = "prompt_logprobs" in self._answers[member].request.sampling
@@ -121,6 +126,9 @@ class _Timeline:
                     f"{answer} went back from token {self._reached[member]} to {start}, "
                     "and was not preempted",
                 )
+            if config.lockstep:
+                anew = member not in self._started
+                self._blocks.check_held(step, member, start, start + count, anew)
             self._reached[member] = start + count - drafts
             self._started.add(member)
             self._admitted.add(member)
@@ -149,12 +157,11 @@ class _Timeline:
             elif theirs.salt == request.salt:
                 most = max(most, min(count, len(tokens) - 1) if shared == len(known) else shared)
                 # With async scheduling, a sampled token's block is cached a step later.
-                least = max(least, min(shared, len(theirs.prompt)) if "async" in config else shared)
+                cached = min(shared, len(theirs.prompt)) if "async" in config else shared
+                cached = min(cached, self._reached[other])
+                least = max(least, self._blocks.still_cached(step, other, cached))
         if skips or "prefix_caching" not in config:
             most = least = 0
-        if self._has_evicted or config.has_window:
-            least = 0
-        least -= least % config.block_size
         if hit % config.block_size or not least <= hit <= most:
             raise Violation(
                 "prefix cache", f"{answer} reused {hit} cached tokens, not from {least} to {most}"
@@ -187,11 +194,23 @@ class _Timeline:
         room = config.budget - sum(count for _, _, count, _ in step.slots) > 4 * (
             "speculation" in config
         )
-        open_to_all = "chunked" in config and "small_cache" not in config and not self._pausing
+        open_to_all = "chunked" in config and not (step.refused or self._pausing)
         if ready and room and open_to_all and step.running < MOST_SEQUENCES:
             raise Violation(
                 "scheduling", f"{self._answers[ready[0]]} waited in a step that had room"
             )
+
+    def _check_chunks(self, step: Step) -> None:
+        """A prompt is cut only at the longest chunk, or where the step is full."""
+        longest = self._config.longest_chunk
+        is_full = sum(count for _, _, count, _ in step.slots) == self._config.budget
+        for member, start, count, drafts in step.slots:
+            answer = self._answers[member]
+            is_cut = start + count < len(answer.request.prompt)
+            # A request that is preempted late gives its tokens back, and nobody takes them.
+            is_short = is_cut and count < longest and not (is_full or step.preempted)
+            if is_short or count - drafts > longest:
+                raise Violation("scheduling", f"{answer} ran a chunk of {count}, not of {longest}")
 
     def _rank(self, member: Member) -> tuple[int, int]:
         request = self._answers[member].request

@@ -105,7 +105,10 @@ def _check_finished(iterations: list[dict[str, Any]], answers: dict[Member, Answ
         groups[len(group), max(len(answer.tokens) for answer in group)] -= ended == group
         if min(groups.values()) < 0:
             raise Violation("statistics", f"{name} is not counted with its n and longest answer")
+    asked = {answer.request.sampling["max_tokens"] for answer in answers.values()}
     for each in (each for each in finished if each["finish_reason"] != "abort"):
+        if None not in asked and each["max_tokens_param"] not in asked:
+            raise Violation("statistics", f"nobody asked for {each['max_tokens_param']} tokens")
         phases = [each[f"{phase}_time"] for phase in ("queued", "prefill", "decode")]
         if min(phases) < 0 or sum(phases) > each["e2e_latency"] + _CLOCKS_APART_SECONDS:
             raise Violation("statistics", f"a request's phases took {phases} s, which cannot be")

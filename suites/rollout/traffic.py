@@ -67,9 +67,16 @@ class Step:
     slots: list[tuple[Member, int, int, int]]
     """Who ran, from which position, over how many tokens, and how many of those were drafts."""
     preempted: list[Member]
-    evicted: int
+    evicted: list[int]
     waiting: list[Member]
     running: int
+    groups: list[tuple[int, int | None]]
+    """Each KV cache group's tokens a block, and its sliding window."""
+    sparse_windows: bool
+    """Whether vLLM is set to cache only some of a window's blocks."""
+    tables: dict[Member, list[list[int | None]]]
+    refused: list[tuple[Member, int, int, int]]
+    """Who got no blocks, for how many tokens, how many it had or shared, and how many were free."""
 
 
 @dataclass
@@ -293,7 +300,9 @@ class Traffic:
         for event in (event for report in reports for event in report["events"]):
             if "slots" in event:
                 self._steps += 1
-                event["slots"] = [(_member(name), *rest) for name, *rest in event["slots"]]
+                for key in ("slots", "refused"):
+                    event[key] = [(_member(name), *rest) for name, *rest in event[key]]
+                event["tables"] = {_member(name): each for name, each in event["tables"].items()}
                 for key in ("preempted", "waiting"):
                     event[key] = [*map(_member, event[key])]
                 self.trace.timeline.append(Step(**event))
