@@ -11,7 +11,7 @@ steps:
     env: {VHIL_CI_TARGET: cuda}
     command: &run |
       git config --global --add safe.directory "$$PWD"
-      git clone --depth 1 "$VHIL_GIT_URL" .vhil
+      git clone --depth 1 "$$VHIL_GIT_URL" .vhil
       .vhil/scripts/ci-cann pip install --no-deps --no-build-isolation .
       pip install ./.vhil
       export VHIL_CI_BASE="$${BUILDKITE_PULL_REQUEST_BASE_BRANCH:+origin/$$BUILDKITE_PULL_REQUEST_BASE_BRANCH}"
@@ -19,6 +19,11 @@ steps:
     plugins:
       - docker#v5.12.0:
           image: $VHIL_CUDA_IMAGE
+          # vLLM's image would start its server. Once the entrypoint is set, the plugin adds no shell.
+          entrypoint: ""
+          shell: &shell [/bin/sh, -e, -c]
+          # Read when the job runs, since the build's page would show a token that was interpolated.
+          environment: [VHIL_GIT_URL]
           gpus: all
           shm-size: 16g
           propagate-environment: true
@@ -39,9 +44,11 @@ steps:
     plugins:
       - docker#v5.12.0:
           image: $VHIL_ASCEND_IMAGE
+          entrypoint: ""
+          shell: *shell
           runtime: ascend
           # A chip goes to one container at a time, so each agent names its own in its environment.
-          environment: [ASCEND_VISIBLE_DEVICES]
+          environment: [VHIL_GIT_URL, ASCEND_VISIBLE_DEVICES]
           shm-size: 16g
           propagate-environment: true
           chown: true
@@ -57,7 +64,7 @@ steps:
     agents: {queue: vhil-gate}
     env: {VHIL_CI_HISTORY: /var/lib/vhil/history}
     command: |
-      git clone --depth 1 "$VHIL_GIT_URL" .vhil
+      git clone --depth 1 "$$VHIL_GIT_URL" .vhil
       python3 -m venv .vhil/.gate
       .vhil/.gate/bin/pip install ./.vhil
       buildkite-agent artifact download --include-retried-jobs "reports/ci/*" .

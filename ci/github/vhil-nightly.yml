@@ -61,7 +61,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
+          token: ${{ secrets.VHIL_TOKEN || github.token }}
           path: .vhil
+          persist-credentials: false
       - uses: actions/download-artifact@v4
         with:
           name: vhil-history
@@ -88,7 +90,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
+          token: ${{ secrets.VHIL_TOKEN || github.token }}
           path: .vhil
+          persist-credentials: false
       - run: pipx install ./.vhil
       - uses: actions/download-artifact@v4
         with:

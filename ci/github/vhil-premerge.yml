@@ -42,6 +42,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
+          token: ${{ secrets.VHIL_TOKEN || github.token }}
           path: .vhil
           persist-credentials: false
       - name: Install the commit under test, and vhil
@@ -67,7 +68,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           repository: ${{ vars.VHIL_REPOSITORY || 'WRITE-VHILS-REPOSITORY-HERE' }}
+          token: ${{ secrets.VHIL_TOKEN || github.token }}
           path: .vhil
+          persist-credentials: false
       - run: pipx install ./.vhil
       - name: Fetch the attempts whose artifacts "Re-run all jobs" has dropped
         uses: actions/cache/restore@v4

@@ -1,7 +1,13 @@
 # Include from .gitlab-ci.yml in the repository under test. docs/ci.md lists what to set.
 # A merge request runs the pre-merge gate, and a schedule runs the nightly. The devices and the
 # lease folder are given to a job by its runner: see runner.toml.
-
+spec:
+  inputs:
+    stage:
+      # Only .pre and .post exist in every project, and GitLab creates no pipeline of those alone.
+      description: The stage of the jobs on devices. It must be among the project's stages.
+      default: test
+---
 .vhil:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
@@ -11,11 +17,14 @@
 
 .vhil-run:
   extends: .vhil
+  stage: $[[ inputs.stage ]]
   timeout: 5h
   variables:
     GIT_DEPTH: "0"
     # GitLab does the retrying, since it may find another machine.
     VHIL_CI_ATTEMPTS: "1"
+    # Without it, runners before 19.1 report every failure as exit code 1, which is never retried.
+    FF_USE_NEW_BASH_EVAL_STRATEGY: "true"
   before_script:
     - git config --global --add safe.directory "$PWD"
     - git clone --depth 1 "$VHIL_GIT_URL" .vhil

@@ -1,5 +1,6 @@
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -15,6 +16,13 @@ CI = ROOT / "ci"
 WORKFLOWS = sorted(CI.glob("github/vhil-*.yml"))
 RECIPES = [*WORKFLOWS, CI / "buildkite" / "pipeline.yml", CI / "gitlab" / "vhil.gitlab-ci.yml"]
 CHIPS = "ASCEND_VISIBLE_DEVICES"
+
+
+def gitlab_jobs(**inputs):
+    header, body = (CI / "gitlab" / "vhil.gitlab-ci.yml").read_text().split("\n---\n")
+    for name, spec in yaml.safe_load(header)["spec"]["inputs"].items():
+        body = body.replace(f"$[[ inputs.{name} ]]", inputs.get(name, spec["default"]))
+    return yaml.safe_load(body)
 
 
 @pytest.fixture
@@ -84,7 +92,7 @@ def test_buildkites_gate_gets_every_attempt_and_the_jobs_outcomes():
 
 
 def test_gitlabs_gate_gets_every_attempt_and_the_jobs_statuses(tmp_path):
-    jobs = yaml.safe_load((CI / "gitlab" / "vhil.gitlab-ci.yml").read_text())
+    jobs = gitlab_jobs()
     run, gate = jobs[".vhil-run"], jobs["vhil-gate"]
 
     def shell(*lines, **env):
@@ -113,8 +121,63 @@ def test_buildkite(lease_mount):
     assert " ".join(run["env"]["VHIL_CI_TARGET"] for run in runs) in gate["command"]
 
 
+def test_buildkite_runs_the_command_in_a_shell_whatever_the_images_entrypoint():
+    *runs, _ = yaml.safe_load((CI / "buildkite" / "pipeline.yml").read_text())["steps"]
+
+    for run in runs:
+        (docker,) = run["plugins"][0].values()
+        # As the Docker plugin puts them together, for an image that starts a server.
+        entrypoint = docker.get("entrypoint", "echo serving").split()
+        shell = docker.get("shell", [] if "entrypoint" in docker else ["/bin/sh", "-e", "-c"])
+        ran = subprocess.run(
+            [*entrypoint, *shell, "echo one\nfalse\necho two"], capture_output=True
+        )
+
+        assert (ran.returncode, ran.stdout) == (1, b"one\n")
+
+
+def test_buildkite_keeps_the_address_of_a_private_vhil_out_of_the_uploaded_pipeline():
+    text = (CI / "buildkite" / "pipeline.yml").read_text()
+    *runs, _ = yaml.safe_load(text)["steps"]
+
+    assert set(re.findall(r"(\$+)VHIL_GIT_URL", text)) == {"$$"}
+    for run in runs:
+        (docker,) = run["plugins"][0].values()
+        assert "VHIL_GIT_URL" in docker["environment"]
+
+
+@pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda workflow: workflow.name)
+def test_github_can_fetch_a_private_vhil_and_leaves_no_token_behind(workflow):
+    jobs = yaml.safe_load(workflow.read_text())["jobs"].values()
+    settings = [step.get("with", {}) for job in jobs for step in job["steps"]]
+
+    assert {(s["token"], s["persist-credentials"]) for s in settings if "repository" in s} == {
+        ("${{ secrets.VHIL_TOKEN || github.token }}", False)
+    }
+
+
+def test_an_older_gitlab_runner_sees_the_exit_code_that_is_retried():
+    run = gitlab_jobs()[".vhil-run"]
+    script = "eval " + shlex.quote("sh -c 'exit 75'\n")
+    # As such a runner wraps a job's script.
+    if run["variables"].get("FF_USE_NEW_BASH_EVAL_STRATEGY") == "true":
+        script = f"({script})"
+
+    ran = subprocess.run(["bash"], input=f"set -eo pipefail\n: | {script}\nexit 0\n", text=True)
+
+    assert ran.returncode == run["retry"]["exit_codes"]
+
+
+@pytest.mark.parametrize(("inputs", "stage"), [({}, "test"), ({"stage": "verify"}, "verify")])
+def test_gitlabs_jobs_are_in_stages_that_the_project_has(inputs, stage):
+    jobs = gitlab_jobs(**inputs)
+    merged = [jobs.get(job.get("extends"), {}) | job for n, job in jobs.items() if n[0] != "."]
+
+    assert [job.get("stage", "test") for job in merged] == [stage, stage, ".post"]
+
+
 def test_gitlab(lease_mount):
-    jobs = yaml.safe_load((CI / "gitlab" / "vhil.gitlab-ci.yml").read_text())
+    jobs = gitlab_jobs()
     runners = read_toml(CI / "gitlab" / "runner.toml")["runners"]
     run, gate = jobs[".vhil-run"], jobs["vhil-gate"]
     targets = [jobs[name]["script"].split()[-1] for name in gate["dependencies"]]
@@ -153,7 +216,7 @@ def test_a_buildkite_job_gets_its_agents_own_chips():
     [step] = [step for step in steps if step.get("key") == "vhil-ascend"]
     (docker,) = step["plugins"][0].values()
 
-    assert docker["environment"] == [CHIPS]
+    assert CHIPS in docker["environment"]
 
 
 def test_a_gitlab_runner_gives_its_chips_to_one_job_at_a_time():
