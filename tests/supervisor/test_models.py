@@ -6,7 +6,8 @@ import struct
 import numpy as np
 import pytest
 
-from vhil.core.errors import UsageError
+from rig.loopback import serving
+from vhil.core.errors import MachineFault, UsageError
 from vhil.core.generation import Generation
 from vhil.profiles.choose import resolve_target
 from vhil.profiles.schema import ModelSource
@@ -14,11 +15,38 @@ from vhil.supervisor import Supervisor
 from vhil.supervisor.models import Models
 from vhil.supervisor.reference import ModelReference
 
+COMMIT = "a" * 40
+REFUSALS = {
+    "expired": (401, "Invalid credentials in Authorization header"),
+    "forbidden": (403, "This token lacks a scope"),
+    "disabled": (403, "Access to this resource is disabled."),
+    "busy": (429, "Slow down"),
+    "down": (503, "Back soon"),
+}
+
+
+def hub(path):
+    """Each model is named for how it is refused, or for the suffix of its weights."""
+    name = path.partition("/org/")[2].partition("/")[0]
+    if name not in ("bin", "safetensors"):
+        status, message = REFUSALS.get(name, (404, ""))
+        return status, {"X-Error-Message": message}, b""
+    files = ["config.json", "tokenizer.json", f"model.{name}"]
+    if "/resolve/" in path:
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": path.rpartition("/")[2]}, b"{}"
+    tree = [{"type": "file", "path": file, "size": 2, "oid": file} for file in files]
+    model = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+    return 200, {}, json.dumps(tree if "/tree/" in path else model).encode()
+
 
 @pytest.fixture(scope="module")
 def supervisor(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, serving(hub) as address:
+        patch.setenv("HF_ENDPOINT", address)
+        patch.setenv("HF_HOME", str(folder / "hub"))
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+            patch.delenv(name, raising=False)
         patch.setenv("VHIL_CACHE_DIR", str(folder / "cache"))
         supervisor = Supervisor(resolve_target("cpu-bf16"), folder / "logs")
         yield supervisor
@@ -109,6 +137,21 @@ def test_a_file_that_a_folder_lacks_is_named(models_from, tmp_path, files, lacki
 
     with pytest.raises(UsageError, match=f"has no {lacking}"):
         models_from(path=str(tmp_path)).dense()
+
+
+@pytest.mark.parametrize(("name", "refusal"), REFUSALS.items(), ids=list(REFUSALS))
+def test_the_hubs_refusal_is_quoted_and_only_an_outage_is_the_machines(models_from, name, refusal):
+    status, message = refusal
+    kind, advice = (UsageError, "HF_TOKEN") if status in (401, 403) else (MachineFault, "without")
+
+    with pytest.raises(kind, match=f"HTTP {status} {message}.*{advice}"):
+        models_from(hub=f"org/{name}").dense()
+
+
+def test_a_model_on_the_hub_needs_safetensors(models_from):
+    assert (models_from(hub="org/safetensors").dense().path / "model.safetensors").is_file()
+    with pytest.raises(UsageError, match=r"org/bin on the hub has no \*\.safetensors"):
+        models_from(hub="org/bin").dense()
 
 
 def test_a_config_alone_is_shrunk_to_each_kind_of_layer(models_from, tmp_path):

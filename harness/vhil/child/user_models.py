@@ -21,6 +21,8 @@ from vhil.core.errors import MachineFault, UsageError
 
 _BESIDE_WEIGHTS = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt"]
 _WEIGHTS = "*.safetensors"
+# The hub's statuses that another try, or another machine, would meet again.
+_REFUSALS = (400, 401, 403, 404, 410, 451)
 
 
 def download(name: str, with_weights: bool) -> Path:
@@ -36,8 +38,20 @@ def download(name: str, with_weights: bool) -> Path:
             raise UsageError(
                 f"cannot write the hub's cache: {error}. Set HF_HOME to another folder."
             ) from error
+        # Whatever the hub answered, the library may report only that nothing is in the cache.
+        wrapped = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+        cause = wrapped or error
+        reason = f"{type(cause).__name__}: {cause}".strip().partition("\n")[0].rstrip(".")
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response is not None:
+            status = cause.response.status_code
+            reason = f"HTTP {status} {cause.server_message or ''}".rstrip(". ")
+            if status in _REFUSALS:
+                raise UsageError(
+                    f"the hub refused {name!r}: {reason}. Set HF_TOKEN to a valid token that may "
+                    "read it, or name another model in the profile."
+                ) from error
         raise MachineFault(
-            f"cannot fetch {name} from the model hub: {type(error).__name__}. "
+            f"cannot fetch {name} from the model hub: {reason}. "
             'If this runner has no hub, say so in its profile: without = ["hub"].'
         ) from error
 

@@ -29,10 +29,15 @@ def require_files(folder: Path, source: ModelSource, engine: Mapping[str, Any]) 
     """`engine` has the profile's arguments, with which vLLM may do without some files."""
     if lacking := list(_lacking(folder, source, engine)):
         more = f" (and {len(lacking) - 5} more)" * (len(lacking) > 5)
-        raise UsageError(
-            f"the model folder {folder} has no {' and no '.join(lacking[:5])}{more}. "
-            "Copy the whole model there, or check the profile."
+        model, fix = (
+            (f"{source.hub} on the hub", "Name another model in the profile.")
+            if source.hub
+            else (
+                f"the model folder {folder}",
+                "Copy the whole model there, or check the profile.",
+            )
         )
+        raise UsageError(f"{model} has no {' and no '.join(lacking[:5])}{more}. {fix}")
 
 
 def _lacking(folder: Path, source: ModelSource, engine: Mapping[str, Any]) -> Iterator[str]:
