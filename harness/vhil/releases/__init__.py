@@ -1,4 +1,4 @@
-"""Other releases of the stack: which there are, and a cached environment for each."""
+"""Other releases of the stack: which there are, their wheels, and an environment for each."""
 
 from vhil.releases.environments import environment, left_out, variables
 from vhil.releases.index import between

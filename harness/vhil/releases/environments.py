@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from vhil.core.errors import UsageError
@@ -45,7 +46,7 @@ def environment(package: str, version: str, beside: Mapping[str, str] | None = N
                 print(f"vhil: installing {package} {version} into {folder}", file=sys.stderr)
                 _build_or_remove(plan, folder, lock.fileno())
     except uv.CannotInstall as error:
-        raise uv.CannotInstall(f"cannot install {package} {version}. uv said: {error}") from None
+        raise uv.CannotInstall(f"cannot install {package} {version}. {error}") from None
     except OSError as error:
         raise UsageError(
             f"cannot build {folder}: {error}. "
@@ -102,6 +103,8 @@ def _build(plan: Plan, folder: Path, lock: int) -> None:
     uv.call("venv", *options, folder, holding=[lock])
     [site_packages] = folder.glob("lib/python*/site-packages")
     install([name + specifier for name, specifier in plan.wanted.items()])
+    for name, specifier in plan.wanted.items():
+        uv.as_asked(name, SpecifierSet(specifier), uv.versions_in(site_packages, name))
     released = [_released(name, site_packages) for name in plan.wanted]
     kept, absent = plan.kept, {}
     scratch = folder / "requirements.txt"
