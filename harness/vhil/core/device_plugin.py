@@ -4,7 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from vhil.core.records import DeviceRecord
 
 Health = Literal["ok", "degraded", "bad", "unknown"]
 
@@ -47,10 +50,17 @@ class Device:
     memory_total_mb: int | None = None
     in_use: bool = False
     """Some process, ours or a stranger's, is using it."""
+    alone: bool = False
+    """It cannot join a collective, so it goes only to tests that take one device."""
 
     @property
     def usable(self) -> bool:
         return self.health in ("ok", "degraded")
+
+
+def most_together(devices: Sequence["Device | DeviceRecord"]) -> int:
+    """How many of them one test can have."""
+    return sum(not device.alone for device in devices) or min(1, len(devices))
 
 
 @dataclass(frozen=True)

@@ -146,4 +146,6 @@ def _device(gpu: Gpu) -> Device:
         memory_used_mb=gpu.memory_used_mb,
         memory_total_mb=gpu.memory_total_mb,
         in_use=gpu.processes > 0 or unexplained_mb > idle_mb,
+        # NCCL does not work with MIG.
+        alone=gpu.mig_enabled,
     )
