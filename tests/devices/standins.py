@@ -137,6 +137,8 @@ class Card:
     recovery_action: int = 0
     compute_mode: int = 0
     mig: list | None = None
+    instance: tuple = (None, None)
+    numa_node: int | None = None
     error: int | None = None
 
 
@@ -179,6 +181,9 @@ QUERIES = {
     "FieldValues": _fields,
     "ComputeMode": lambda card: card.compute_mode,
     "MigMode": lambda card: None if card.mig is None else [1, 1],
+    "GpuInstanceId": lambda card: card.instance[0],
+    "ComputeInstanceId": lambda card: card.instance[1],
+    "NumaNodeId": lambda card: card.numa_node,
     "MaxMigDeviceCount": lambda card: 7,
     "MigDeviceHandleByIndex": _mig_instance,
 }
@@ -215,10 +220,11 @@ class Nvml:
     def install(self, *cards):
         self.cards, self.init_error = list(cards), None
 
-    def raise_xid(self, card, xid):
+    def raise_xid(self, card, xid, gpu_instance=2**32 - 1, compute_instance=2**32 - 1):
+        ids = {"gpuInstanceId": gpu_instance, "computeInstanceId": compute_instance}
         for event_set in self.event_sets:
             if card in event_set.cards:
-                event_set.queue.append(SimpleNamespace(device=card, eventData=xid))
+                event_set.queue.append(SimpleNamespace(device=card, eventData=xid, **ids))
 
     def _init(self):
         if self.init_error:

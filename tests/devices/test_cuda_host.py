@@ -1,13 +1,19 @@
+from types import SimpleNamespace
+
 import pynvml
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 
 from devices.standins import Card, by_name
 from vhil.core.errors import MachineFault, UsageError
+from vhil.core.locations import ROOT
+from vhil.core.toml import read_toml
 from vhil.devices.cuda.host import CudaPlugin
 from vhil.devices.cuda.messages import Report, parse_kernel_log
 from vhil.profiles.loading import find_profile, load_profile
+from vhil.supervisor.leased_devices import LeasedDevices
 from vhil.triage import triage_files
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -97,11 +103,36 @@ def test_health(machine, state, health, note):
         ({"computing": [None]}, True),
         ({"used": 4000}, True),
         ({"used": 2500, "drawing": [1900]}, False),
+        ({"used": 4000, "numa_node": 1}, False),
+        ({"used": 4000, "numa_node": -1}, True),
+        ({"computing": [None], "numa_node": 1}, True),
     ],
 )
 def test_in_use_goes_by_processes_and_by_memory(machine, state, in_use):
     (device,) = plugin_with(machine, Card("GPU-a", **state)).devices()
     assert device.in_use == in_use
+
+
+@pytest.mark.parametrize(("numa_node", "leaks"), [(None, 1), (0, 0)])
+def test_pages_that_the_kernel_keeps_are_no_leak(machine, monkeypatch, tmp_path, numa_node, leaks):
+    monkeypatch.setattr("vhil.supervisor.leased_devices._SETTLE_SECONDS", 0)
+    card = Card("GPU-a", numa_node=numa_node)
+    profile = load_profile(find_profile("cuda"))
+    target = SimpleNamespace(plugin=plugin_with(machine, card), profile=profile, granted=None)
+    leased = LeasedDevices(target, tmp_path / "set-aside", print)
+    leased.take(1, "a test")
+
+    card.used += 9000
+
+    assert len(leased.leaks()) == leased.is_set_aside("GPU-a") == leaks
+    leased.release()
+
+
+def test_no_binding_is_allowed_that_misreads_processes_or_lacks_numa_nodes():
+    needs = map(Requirement, read_toml(ROOT / "pyproject.toml")["project"]["dependencies"])
+    [binding] = [need for need in needs if need.name == "nvidia-ml-py"]
+
+    assert list(binding.specifier.filter(["12.535.77", "12.535.161", "12.550.52"])) == ["12.550.52"]
 
 
 @pytest.mark.parametrize(
@@ -160,6 +191,47 @@ def test_mig_instances_are_devices(machine, monkeypatch, tmp_path):
     assert "expert_parallel" not in plugin.capabilities()
     monkeypatch.setenv(VISIBLE, "MIG-2")
     assert [device.uid for device in plugin.devices()] == ["MIG-2"]
+
+
+@pytest.fixture
+def split(machine):
+    instances = [Card(f"MIG-{gi}x{ci}", instance=(gi, ci)) for gi, ci in [(1, 0), (1, 1), (10, 0)]]
+    card = Card("GPU-aa", mig=instances)
+    return card, plugin_with(machine, card, Card("GPU-b", bus_id="00000000:1A:00.0"))
+
+
+def test_a_mig_instance_works_alone(split):
+    assert [device.alone for device in split[1].devices()] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("entry", "uids"),
+    [("MIG-GPU-aa/1/1", ["MIG-1x1"]), ("MIG-GPU-a/10/0", ["MIG-10x0"]), ("MIG-GPU-aa/2/0", [])],
+)
+def test_a_mig_instance_can_be_named_by_its_ids(split, monkeypatch, entry, uids):
+    monkeypatch.setenv(VISIBLE, f"GPU-b,{entry}")
+    assert [device.uid for device in split[1].devices()] == ["GPU-b", *uids]
+
+
+@pytest.mark.parametrize("privileged", [True, False])
+@pytest.mark.parametrize(
+    ("instance", "ours"), [((), 1), ((1,), 1), ((1, 0), 1), ((1, 1), 0), ((10,), 0), ((0, 0), 0)]
+)
+def test_an_xid_goes_to_its_own_mig_instance(
+    machine, split, monkeypatch, privileged, instance, ours
+):
+    card, plugin = split
+    monkeypatch.setenv(VISIBLE, "MIG-1x0,GPU-b")
+    machine.answer("dmesg", "")
+    watch = plugin.watch(plugin.devices())
+
+    if privileged or not instance:
+        machine.nvml.raise_xid(card, 94, *instance)
+    ids = "".join(f" GPU-{kind}:{n:02}" for kind, n in zip(("I", "CI"), instance, strict=False))
+    machine.answer("dmesg", f"[1.0] NVRM: Xid (PCI:0000:9b:00{ids}): 94, pid=7, Contained\n")
+
+    assert [(event.uid, event.hardware) for event in watch.events()] == [("MIG-1x0", True)] * ours
+    assert by_name(plugin.checks())["kernel log"].status == ("warn" if ours else "ok")
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,16 @@ def test_a_request_gets_all_of_its_devices_or_none(queue):
     first.release()
 
 
+def test_a_device_that_works_alone_is_never_one_of_several(queue, devices):
+    devices[0] = replace(devices[0], alone=True)
+
+    pair, single = take(queue, 2), take(queue, 1)
+
+    assert [device.index for device in (*pair.devices, *single.devices)] == [1, 2, 0]
+    pair.release()
+    single.release()
+
+
 def test_small_requests_do_not_starve_a_large_one(queue):
     holder = take(queue, 1)
     with ThreadPoolExecutor() as pool:

@@ -32,6 +32,7 @@ class Machine:
     devices: int = 2
     offered: int | None = None
     bad: tuple = ()
+    alone: bool = False
     capabilities: tuple = ()
     torch: str = "2.0"
     problem: str = ""
@@ -88,7 +89,8 @@ class ScriptedTask:
             self.running = False
             return TaskUpdate(info=self._info(finished="now"), status=self.status)
         case = self.queue.pop(0)
-        fits = self._capable(case) and case.devices[0] <= self.machine.devices
+        most = 1 if self.machine.alone else self.machine.devices
+        fits = self._capable(case) and case.devices[0] <= most
         outcome = case.does(self) if fits else "skipped"
         if isinstance(outcome, Lost):
             return outcome
@@ -108,7 +110,13 @@ class ScriptedTask:
     def _info(self, **fields):
         machine = self.machine
         devices = [
-            DeviceRecord(uid=f"d{n}", index=n, name="X", health="bad" if n in machine.bad else "ok")
+            DeviceRecord(
+                uid=f"d{n}",
+                index=n,
+                name="X",
+                health="bad" if n in machine.bad else "ok",
+                alone=machine.alone,
+            )
             for n in range(machine.devices)
         ]
         info = RunInfo(

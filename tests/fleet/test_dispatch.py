@@ -51,6 +51,15 @@ def test_no_more_tasks_work_on_a_node_than_it_has_devices_to_lease(fleet):
     assert (cluster.run().exit_code, cluster.peak) == (0, 2)
 
 
+def test_devices_that_work_alone_take_only_the_tests_of_one_device(fleet):
+    cases = [*plain(20), Case("wide", (2, 8)), Case("huge", (4, 4))]
+    cluster = fleet([Machine("a", 7, alone=True), Machine("b", 2)], cases)
+
+    assert cluster.run().exit_code == 0
+    assert (cluster.results["wide"].node, cluster.outcomes["huge"]) == ("b", "skipped")
+    assert "a" in {result.node for result in cluster.results.values()}
+
+
 def test_a_test_goes_to_a_node_that_would_not_skip_it(fleet):
     machines = [Machine("a", 1), Machine("b", 1, capabilities=("graphs",)), Machine("c", 4)]
     cases = [Case("graphs", needs="graphs"), Case("wide", (2, 8)), Case("mla", needs="mla")]

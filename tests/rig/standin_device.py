@@ -37,6 +37,7 @@ class Plugin(DevicePlugin):
                 health="bad" if flag(f"dev{index}.bad").exists() else "ok",
                 memory_used_mb=4000 if flag(f"dev{index}.leaky").exists() else 100,
                 in_use=flag(f"dev{index}.busy").exists(),
+                alone=flag(f"dev{index}.alone").exists(),
             )
             for index in range(int(os.environ.get("STANDIN_COUNT", "2")))
         ]

@@ -31,6 +31,24 @@ def test_a_device_that_turns_bad_is_set_aside_and_its_test_retried(rig):
     rig.assert_comes_clean()
 
 
+def test_devices_that_work_alone_count_as_one(rig):
+    for name in ("dev0.alone", "dev1.alone"):
+        rig.flag(name).touch()
+    rig.suite("""
+        @pytest.mark.devices(2)
+        def test_pair(on_device): on_device("pid")
+
+        @pytest.mark.devices(1, up_to=2)
+        def test_any(on_device): on_device("pid")
+    """)
+
+    run = rig.run().ended(0)
+
+    assert (run.outcomes, run["any"].devices) == ({"pair": "skipped", "any": "passed"}, ["dev0"])
+    rig.profile("requires = {devices = 2}")
+    assert "1 can be used in one test" in rig.run().ended(1).text
+
+
 def test_the_last_device_turning_bad_is_the_machines_fault(rig):
     rig.environment["STANDIN_COUNT"] = "1"
     rig.suite("""

@@ -138,6 +138,7 @@ class DeviceRecord(BaseModel):
     health: str
     memory_total_mb: int | None = None
     index: int | None = None
+    alone: bool = False
 
 
 class Node(BaseModel):

@@ -96,7 +96,7 @@ class LeaseQueue:
                 time.sleep(min(pause, _SLOWEST_POLL_SECONDS))
 
     def _enough_devices(self, count: int) -> Sequence[Device]:
-        devices = self._survey()
+        devices = [device for device in self._survey() if count == 1 or not device.alone]
         if len(devices) < count:
             raise MachineFault(
                 f"{count} device(s) are needed, and {len(devices)} are healthy. Run `vhil doctor`."

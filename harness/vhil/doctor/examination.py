@@ -4,7 +4,7 @@ import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from vhil.core.device_plugin import CAPABILITIES, Check, Device
+from vhil.core.device_plugin import CAPABILITIES, Check, Device, most_together
 from vhil.core.errors import ExitCode, MachineFault
 from vhil.core.packages import stack_packages
 from vhil.core.records import Package
@@ -72,7 +72,7 @@ def _profile_check(target: Target, devices: Sequence[Device]) -> Check:
         for name in requires.capabilities
         if name not in target.capabilities
     ]
-    if (usable := sum(device.usable for device in devices)) < requires.devices:
+    if (usable := most_together([d for d in devices if d.usable])) < requires.devices:
         lacking.append(f"{requires.devices} devices, of which {usable} can be used")
     if not lacking:
         return Check("profile", "ok", f"this machine has what {target.name} requires")

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from vhil.core.device_plugin import most_together
 from vhil.fleet.jobs import TargetNode
 
 
@@ -32,7 +33,7 @@ def batches(nodes: Mapping[str, TargetNode], durations: Mapping[str, float]) -> 
     able: dict[str, set[str]] = {}
     for node in nodes.values():
         for entry in node.entries:
-            if entry.capable and entry.fewest_devices <= len(node.info.devices):
+            if entry.capable and entry.fewest_devices <= most_together(node.info.devices):
                 able.setdefault(entry.nodeid, set()).add(node.id)
     found: dict[object, Batch] = {}
     for entry in next(iter(nodes.values())).entries:

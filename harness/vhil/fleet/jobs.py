@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from vhil.core.device_plugin import most_together
 from vhil.core.records import DeviceRecord, RunInfo
 from vhil.fleet.collector import ResultCollector
 from vhil.fleet.messages import Entry, LaunchSpec, SuiteBundle
@@ -32,7 +33,7 @@ class TargetNode:
 
 
 def count_usable(devices: list[DeviceRecord]) -> int:
-    return sum(device.health in ("ok", "degraded") for device in devices)
+    return most_together([device for device in devices if device.health in ("ok", "degraded")])
 
 
 @dataclass

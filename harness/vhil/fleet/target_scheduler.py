@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from vhil.core.device_plugin import most_together
 from vhil.core.errors import ExitCode
 from vhil.core.text import count, some
 from vhil.fleet.backlog import Backlog, Batch, ResourceShape, batches
@@ -66,7 +67,7 @@ class TargetScheduler:
 
     def _unmeetable(self) -> str | None:
         job, stranded = self.job, self._backlog.stranded
-        largest = max(len(node.info.devices) for node in job.nodes.values())
+        largest = max(most_together(node.info.devices) for node in job.nodes.values())
         capable = {e.nodeid for node in job.nodes.values() for e in node.entries if e.capable}
         # As on one machine these are skipped, unless that would hide a fault or leave nothing.
         large = [e for e in job.entries if e.nodeid in capable and e.fewest_devices > largest]

@@ -12,6 +12,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from vhil.child.preload import preload_for
+from vhil.core.device_plugin import most_together
 from vhil.core.errors import ExitCode, Mismatch
 from vhil.core.records import Attempt, Outcome, Problem, Result
 from vhil.core.secrets import redact
@@ -153,7 +154,7 @@ class Attempts:
     ) -> _Attempt:
         run, began = self._run, time.monotonic()
         usable = [device for device in run.info.devices if device.health in ("ok", "degraded")]
-        healthy = sum(not run.supervisor.is_set_aside(device.uid) for device in usable)
+        healthy = most_together([d for d in usable if not run.supervisor.is_set_aside(d.uid)])
         demands = item.stash[DEMANDS]
         trial = run.supervisor.begin(item.nodeid, demands.device_count(healthy), blocking)
         trial.preload = preload_for(demands.capabilities)

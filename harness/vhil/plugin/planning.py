@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 
 from vhil.child.preload import TRANSFORMERS, preload_for
+from vhil.core.device_plugin import most_together
 from vhil.core.errors import UsageError
 from vhil.core.locations import SUITES, suite_names
 from vhil.core.records import NO_REASON, PlannedTest, Problem, Shard
@@ -180,7 +181,8 @@ class Planner:
 
     def _planned(self, item: pytest.Item) -> PlannedTest:
         used = set() if self._unmet(item) else _fixtures(item)
-        count = item.stash[DEMANDS].device_count(self._run.usable_devices)
+        usable = [d for d in self._run.info.devices if d.health in ("ok", "degraded")]
+        count = item.stash[DEMANDS].device_count(most_together(usable))
         return PlannedTest(
             nodeid=item.nodeid,
             suite=suite_of(item),
@@ -191,7 +193,7 @@ class Planner:
     def _unmet(self, item: pytest.Item) -> str | None:
         info = self._run.info
         device = self._run.target.profile.device
-        return item.stash[DEMANDS].unmet(device, info.capabilities, len(info.devices))
+        return item.stash[DEMANDS].unmet(device, info.capabilities, most_together(info.devices))
 
     def _require_stack(self, items: list[pytest.Item]) -> None:
         absent: dict[str, set[str]] = {}

@@ -3,6 +3,7 @@
 import platform
 from datetime import datetime, timezone
 
+from vhil.core.device_plugin import most_together
 from vhil.core.errors import ExitCode, VhilError
 from vhil.core.packages import stack_packages
 from vhil.core.records import DeviceRecord, Problem, RunInfo
@@ -61,9 +62,12 @@ def inspect_machine(target: Target, info: RunInfo) -> None:
         elif check.status == "warn":
             info.warnings.append(finding)
 
-    requires, usable = target.profile.requires, sum(device.usable for device in devices)
+    requires, usable = target.profile.requires, most_together([d for d in devices if d.usable])
     wanted = f"the profile {target.name} requires"
-    if usable < requires.devices:
+    if (together := most_together(devices)) < requires.devices <= len(devices):
+        message = f"{wanted} {requires.devices} devices; {together} can be used in one test"
+        info.problems.append(Problem(message=message, exit_code=ExitCode.REGRESSION))
+    elif usable < requires.devices:
         message = f"{wanted} {requires.devices} device(s); {usable} of {len(devices)} are healthy"
         unfit = len(devices) >= requires.devices
         code = ExitCode.MACHINE if unfit else ExitCode.REGRESSION

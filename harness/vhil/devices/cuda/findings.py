@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from vhil.core.device_plugin import Check
+from vhil.devices.cuda.health import is_about
 from vhil.devices.cuda.messages import parse_kernel_log, read_kernel_log, short_address
 from vhil.devices.cuda.nvml import Gpu, smi_complaint
 from vhil.devices.cuda.visibility import ADVICE, VISIBLE, visible
@@ -21,7 +22,7 @@ def checks(gpus: Sequence[Gpu], inherited: str | None) -> list[Check]:
         advice = "Give this job whole GPUs to run the tests that need several devices."
         found.append(Check("MIG", "warn", "NCCL and IPC do not cross MIG instances", advice))
     if (log := read_kernel_log()) is not None:
-        found.append(_kernel_log(log, others=[gpu for gpu in gpus if gpu not in ours]))
+        found.append(_kernel_log(log, gpus, ours))
     return found
 
 
@@ -42,12 +43,14 @@ def _visibility(gpus: Sequence[Gpu], value: str, invalid: str | None) -> Check:
     return Check("visibility", "ok", f"{VISIBLE}={value}")
 
 
-def _kernel_log(log: str, others: Sequence[Gpu]) -> Check:
-    not_ours = {short_address(gpu.bus_id) for gpu in others if gpu.bus_id}
+def _kernel_log(log: str, gpus: Sequence[Gpu], ours: Sequence[Gpu]) -> Check:
+    # A GPU that is lost has no address, so one that is not listed may be ours.
+    listed = {short_address(gpu.bus_id) for gpu in gpus if gpu.bus_id}
     faults = {
         f"{report} at {report.address} ({report.kind})": None
         for report in parse_kernel_log(log)
-        if report.hardware and report.address not in not_ours
+        if report.hardware
+        and (report.address not in listed or any(is_about(report, gpu) for gpu in ours))
     }
     if not faults:
         return Check("kernel log", "ok", "no GPU hardware error is logged")

@@ -12,6 +12,7 @@ from vhil.devices.cuda.nvml import Gpu, Nvml, text
 _RECOVERY_ACTIONS = {1: "a GPU reset", 2: "a reboot", 3: "peer traffic to stop", 4: "a GPU reset"}
 # A faulting kernel can raise Xids without end.
 _MOST_EVENTS = 1000
+_NO_INSTANCE = 0xFFFFFFFF
 
 
 def judge(gpu: Gpu) -> tuple[Health, tuple[str, ...]]:
@@ -31,8 +32,13 @@ def judge(gpu: Gpu) -> tuple[Health, tuple[str, ...]]:
     return "ok", ()
 
 
+def is_about(logged: Report, gpu: Gpu) -> bool:
+    on_it = logged.address == short_address(gpu.bus_id or "")
+    return on_it and logged.reaches(gpu.gpu_instance, gpu.compute_instance)
+
+
 class CudaWatch(HealthWatch):
-    """Xids come from NVML's events, or from the kernel log where those are not offered."""
+    """Xids come from NVML's events, and from the kernel log where those may be lacking."""
 
     def __init__(self, plugin: DevicePlugin, devices: Sequence[Device], nvml: Nvml) -> None:
         super().__init__(plugin, devices)
@@ -41,7 +47,8 @@ class CudaWatch(HealthWatch):
         self._before = [gpu for gpu in nvml.gpus() if gpu.uuid in watched] if watched else []
         self._xids: list[DeviceEvent] = []
         self._event_set = nvml.ask(self._subscribe) if self._before else None
-        needs_log = self._before and self._event_set is None
+        # Without privileges, NVML delivers no event that is confined to a MIG instance.
+        needs_log = any(gpu.parent_uuid or self._event_set is None for gpu in self._before)
         self._log_before = read_kernel_log() if needs_log else None
 
     def _subscribe(self, nvml: Any) -> Any:
@@ -77,9 +84,14 @@ class CudaWatch(HealthWatch):
             except nvml.NVMLError:
                 # A time-out means that none is left. A lost GPU shows when it is read again.
                 return
-            report = Report(int(event.eventData))
-            for gpu in self._concerned(nvml, event.device):
-                self._xids.append(DeviceEvent(gpu.uuid, str(report), report.hardware))
+            ids = event.gpuInstanceId, event.computeInstanceId
+            instance = (None if each == _NO_INSTANCE else each for each in ids)
+            report = Report(int(event.eventData), "", None, *instance)
+            self._xids += [
+                DeviceEvent(gpu.uuid, str(report), report.hardware)
+                for gpu in self._concerned(nvml, event.device)
+                if report.reaches(gpu.gpu_instance, gpu.compute_instance)
+            ]
 
     def _concerned(self, nvml: Any, handle: Any) -> list[Gpu]:
         try:
@@ -98,7 +110,7 @@ class CudaWatch(HealthWatch):
             DeviceEvent(gpu.uuid, str(report), report.hardware)
             for report in parse_kernel_log(new)
             for gpu in self._before
-            if report.address == short_address(gpu.bus_id or "")
+            if is_about(report, gpu)
         ]
 
     def close(self) -> None:

@@ -41,7 +41,10 @@ _XIDS: dict[XidKind, dict[int, str]] = {
 }
 _ADDRESS = r"(?P<address>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})"
 _KERNEL_MESSAGE = (
-    re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): (?P<xid>\d+)(?:, pid=(?P<pid>\d+))?"),
+    re.compile(
+        rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}(?: GPU-I:(?P<gi>\d+)(?: GPU-CI:(?P<ci>\d+))?)?[^)]*\): "
+        r"(?P<xid>\d+)(?:, pid=(?P<pid>\d+))?"
+    ),
     re.compile(rf"NVRM: (?:The NVIDIA )?GPU {_ADDRESS}(?:.*\n.*NVRM: ){{0,2}}.*fallen off the bus"),
 )
 _SMI_ERROR = re.compile(
@@ -58,6 +61,13 @@ class Report:
     xid: int | None
     address: str = ""
     pid: int | None = None
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+
+    def reaches(self, gpu_instance: int | None, compute_instance: int | None) -> bool:
+        """Whether it concerns that part of its GPU. With no instance named, it concerns all."""
+        pairs = (self.gpu_instance, gpu_instance), (self.compute_instance, compute_instance)
+        return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
     @property
     def kind(self) -> XidKind:
@@ -82,9 +92,9 @@ def parse_kernel_log(log: str) -> list[Report]:
     found = [match for pattern in _KERNEL_MESSAGE for match in pattern.finditer(log)]
     reports = []
     for match in sorted(found, key=lambda match: match.start()):
-        xid, pid = (match.groupdict().get(name) for name in ("xid", "pid"))
-        address = short_address(match["address"])
-        reports.append(Report(int(xid) if xid else None, address, int(pid) if pid else None))
+        words = map(match.groupdict().get, ("xid", "pid", "gi", "ci"))
+        xid, *rest = (int(word) if word else None for word in words)
+        reports.append(Report(xid, short_address(match["address"]), *rest))
     return reports
 
 

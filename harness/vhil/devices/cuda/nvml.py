@@ -50,7 +50,11 @@ class Gpu:
     compute_prohibited: bool = False
     mig_enabled: bool = False
     parent_uuid: str | None = None
-    """Set for a MIG instance."""
+    """Set for a MIG instance, as are the ids of its GPU instance and its compute instance."""
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+    numa_node: bool = False
+    """The kernel manages its memory, and keeps pages after their process has ended."""
 
 
 class Nvml:
@@ -153,6 +157,7 @@ def _with_condition(nvml: Any, handle: Any, gpu: Gpu) -> Gpu:
 
     pci, capability = ask("PciInfo"), ask("CudaComputeCapability")
     _, remapped, pending, failed = ask("RemappedRows") or (None, None, False, False)
+    node = ask("NumaNodeId")
     fields = ask("FieldValues", [_RECOVERY_ACTION_FIELD])
     return replace(
         gpu,
@@ -168,6 +173,7 @@ def _with_condition(nvml: Any, handle: Any, gpu: Gpu) -> Gpu:
         recovery_action=fields[0].value.uiVal if fields and fields[0].nvmlReturn == 0 else 0,
         compute_prohibited=ask("ComputeMode") == _COMPUTE_PROHIBITED,
         mig_enabled=bool((ask("MigMode") or [0])[0]),
+        numa_node=node is not None and node >= 0,
     )
 
 
@@ -180,7 +186,7 @@ def _with_usage(nvml: Any, handle: Any, gpu: Gpu) -> Gpu:
     drawing = optional(nvml, "nvmlDeviceGetGraphicsRunningProcesses", handle) or []
     return replace(
         gpu,
-        memory_used_mb=memory.used // _MB if memory else None,
+        memory_used_mb=memory.used // _MB if memory and not gpu.numa_node else None,
         memory_total_mb=memory.total // _MB if memory else None,
         display_memory_mb=sum(process.usedGpuMemory or 0 for process in drawing) // _MB,
         processes=len(computing),
@@ -193,6 +199,13 @@ def _mig_instances(nvml: Any, handle: Any, gpu: Gpu) -> list[Gpu]:
         mig = optional(nvml, "nvmlDeviceGetMigDeviceHandleByIndex", handle, slot)
         if mig is not None:
             uuid, name = text(nvml.nvmlDeviceGetUUID(mig)), text(nvml.nvmlDeviceGetName(mig))
-            instance = replace(gpu, uuid=uuid, name=name, parent_uuid=gpu.uuid)
+            instance = replace(
+                gpu,
+                uuid=uuid,
+                name=name,
+                parent_uuid=gpu.uuid,
+                gpu_instance=optional(nvml, "nvmlDeviceGetGpuInstanceId", mig),
+                compute_instance=optional(nvml, "nvmlDeviceGetComputeInstanceId", mig),
+            )
             instances.append(_with_usage(nvml, mig, instance))
     return instances

@@ -25,6 +25,13 @@ def visible(gpus: Sequence[Gpu], value: str | None) -> tuple[list[Gpu], str | No
 def _named(gpus: Sequence[Gpu], entry: str) -> list[Gpu]:
     if re.fullmatch(r"[0-9]{1,9}", entry):
         return [gpu for gpu in gpus if gpu.index == int(entry)]
+    if parts := re.fullmatch(r"MIG-(GPU-[^/]+)/([0-9]{1,9})/([0-9]{1,9})", entry):
+        instance = int(parts[2]), int(parts[3])
+        return [
+            gpu
+            for gpu in _named(gpus, parts[1])
+            if (gpu.gpu_instance, gpu.compute_instance) == instance
+        ]
     if not entry.startswith(("GPU-", "MIG-")):
         return []
     matches = [gpu for gpu in gpus if gpu.uuid.startswith(entry)]
