@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from vhil.core.errors import MachineFault, Mismatch, UsageError
     from vhil.core.generation import Completion, Generation, Logits, prompts
     from vhil.plugin import activate
+    from vhil.process.failures import ChildRaised
     from vhil.supervisor.engine import Engine
     from vhil.supervisor.fit import require_model_fits
     from vhil.supervisor.server import Server
@@ -37,6 +38,7 @@ else:
 __all__ = [
     "CAPTURE_SIZES",
     "Check",
+    "ChildRaised",
     "Completion",
     "ContractKind",
     "Device",

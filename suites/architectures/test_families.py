@@ -56,7 +56,7 @@ def record_on(seed):
 
 @pytest.mark.parametrize("role", ["dense", "moe"])
 def test_role_agrees(start_engine, models, reference, seed, role):
-    model = models.get(role)
+    model = models.get(role).unquantized
 
     recording = record_text(start_engine(model, **EAGER), seed)
 
@@ -65,7 +65,7 @@ def test_role_agrees(start_engine, models, reference, seed, role):
 
 @pytest.mark.devices(2)
 def test_shards_agree(start_engine, models, reference, seed):
-    model = models.moe()
+    model = models.moe().unquantized
 
     recording = record_text(start_engine(model, tensor_parallel=2, **EAGER), seed)
 

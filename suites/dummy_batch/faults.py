@@ -152,3 +152,44 @@ def expert_map_swaps_two() -> None:
         worker.load_model = partial(load_model, worker.load_model, worker)
 
     on_each_worker(change)
+
+
+@fault(
+    "D4",
+    f"{_PARALLEL}test_request_reaches_the_length_limit[dp2-drafter]",
+    r"^hang|gloo|op\.preamble|collective",
+    hangs=True,
+)
+def drafter_skips_a_collective() -> None:
+    """A rank whose request is too long to draft for leaves the others waiting (vllm#44185)."""
+
+    def sample(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(worker.model_runner.drafter, "dummy_run", side_effect=lambda **_: witness()):
+            return original(*args, **kwargs)
+
+    def change(worker: Any) -> None:
+        worker.sample_tokens = partial(sample, worker.sample_tokens, worker)
+
+    on_each_worker(change)
+
+
+@fault(
+    "D2",
+    "test_one_device.py::test_dummy_batches_move_nothing[recurrent-eager]",
+    r"a disturbed request|moved log-probabilities",
+    needs=("bfloat16",),
+)
+def dummy_batch_writes_recurrent_state() -> None:
+    """A dummy batch steps the state of the last step's first request, as a stale index would."""
+
+    def write(worker: Any) -> None:
+        runner = worker.model_runner
+        groups = runner.kv_cache_config.kv_cache_groups
+        for group, table in zip(groups, runner.input_batch.block_table.block_tables, strict=True):
+            layer = runner.compilation_config.static_forward_context[group.layer_names[0]]
+            if hasattr(layer, "A_log"):
+                witness()
+                # With no input, a step only lets the state decay.
+                layer.kv_cache[1][table.get_numpy_array()[0].tolist()] *= 0.5
+
+    _before_each_dummy_batch(write)

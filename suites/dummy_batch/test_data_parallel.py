@@ -1,5 +1,7 @@
 """Idle data-parallel ranks run dummy batches, to keep the busy ones' collectives whole."""
 
+from dataclasses import replace
+
 import pytest
 
 from vhil import assert_matches, assert_ran_as, deferred_imports, prompts
@@ -14,6 +16,9 @@ TOKENS = 24
 MAX_LENGTH = 640
 EXPERT_GRAPHS = {"mode": "full", "enable_expert_parallel": True}
 DEFAULT_GRAPHS = {**EXPERT_GRAPHS, "mode": "full_and_piecewise"}
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+ON_ASCEND = {**EXPERT_GRAPHS, "quantization": "ascend"}
+EP_GRAPHS = [TWO, nightly, needs("graphs", "expert_parallel")]
 # Each is a model's role, the engine's options and the marks.
 SETUPS = {
     "dp2": ("moe", {}, [TWO]),
@@ -33,6 +38,15 @@ SETUPS = {
         EXPERT_GRAPHS,
         [TWO, needs("graphs", "expert_parallel", "sparse_attention")],
     ),
+    "dp2-drafter": ("mtp", MTP, [TWO]),
+    "dp2-ep-drafter-graphs": ("mtp", MTP | DEFAULT_GRAPHS, EP_GRAPHS),
+    "dp2-recurrent": ("recurrent", {}, [TWO, nightly, needs("bfloat16")]),
+    "dp2-ep-recurrent-graphs": ("recurrent", EXPERT_GRAPHS, [*EP_GRAPHS, needs("bfloat16")]),
+    "dp2-block_fp8": ("block_fp8", {}, [TWO, needs("block_fp8")]),
+    "dp2-ep-block_fp8-graphs": ("block_fp8", EXPERT_GRAPHS, [*EP_GRAPHS, needs("block_fp8")]),
+    "dp2-ep-w8a8-graphs": ("w8a8", ON_ASCEND, [TWO, needs("graphs", "expert_parallel", "w8a8")]),
+    "dp2-ep-mxfp8-graphs": ("mxfp8", ON_ASCEND, [*EP_GRAPHS, needs("mxfp8")]),
+    "dp2-ep-wide": ("wide_moe", {**EXPERT_GRAPHS, "max_num_seqs": 256}, EP_GRAPHS),
     "most": ("moe", {}, [MOST]),
     "most-ep-graphs": ("moe", EXPERT_GRAPHS, [MOST, needs("graphs", "expert_parallel")]),
     "most-ep-graphs-sparse": (
@@ -52,7 +66,7 @@ class Ranks:
     def __init__(self, engine, expected, record):
         self.engine, self.expected, self.record = engine, expected, record
         self.count = engine.spec.data_parallel
-        self.outputs = []
+        self.outputs, self.accepted = [], 0
 
     def serve(self, batch, ranks, tokens=TOKENS):
         """Every rank that is given no request must run a dummy batch for each step."""
@@ -63,7 +77,9 @@ class Ranks:
         outputs = self.engine.generate(batch, tokens, ranks)
         self.outputs += outputs
         activity = self.engine.activity()
+        # A draft that is accepted saves a step.
         steps = max(len(output.tokens) for output in outputs)
+        steps -= max(did.accepted_drafts for did in activity)
         counts = self.record.facts.get("dummy_batches", [])
         self.record.evidence(dummy_batches=[*counts, [did.dummy_batches for did in activity]])
         for rank, did in enumerate(activity):
@@ -74,11 +90,17 @@ class Ranks:
             assert did.dummy_batches >= steps - 1, (
                 f"idle rank {rank} ran {did.dummy_batches} dummy batches in {steps} steps"
             )
-        assert_ran_as(self.engine.spec.mode, self.engine.startup, activity, self.record)
+        # A few tokens may by chance hold no draft that is accepted, so that is judged at the end.
+        startup = [replace(rank, has_drafter=False) for rank in self.engine.startup]
+        assert_ran_as(self.engine.spec.mode, startup, activity, self.record)
+        self.accepted += sum(did.accepted_drafts for did in activity)
         return outputs
 
     def assert_all_match(self):
         assert_matches(self.outputs, self.expected)
+        if self.engine.startup[0].has_drafter:
+            self.record.evidence(accepted_drafts=self.accepted)
+            assert self.accepted, "the engine has a drafter, and accepted none of its drafts"
 
 
 @pytest.fixture

@@ -62,6 +62,7 @@ def check_dummy_batches(start_engine, models, reference, record):
         "moe",
         pytest.param("mla", marks=needs("mla")),
         pytest.param("sparse_attention", marks=needs("sparse_attention")),
+        pytest.param("recurrent", marks=needs("bfloat16")),
     ],
 )
 def test_dummy_batches_move_nothing(check_dummy_batches, role, mode):

@@ -156,3 +156,18 @@ def capture_hoards_memory() -> None:
         around(worker, "compile_or_warm_up_model", warm_up)
 
     on_each_worker(change)
+
+
+@fault(
+    "G4",
+    "test_arms.py::test_engine_that_sizes_its_cache_leaves_room_for_graphs",
+    r"more than gpu_memory_utilization allows|out of memory",
+    needs=("graphs",),
+)
+def capture_memory_not_reserved() -> None:
+    """The KV cache is given the memory that the graphs will need (vllm#20376)."""
+
+    @replacing("vllm.v1.worker.gpu_model_runner:GPUModelRunner.profile_cudagraph_memory")
+    def estimate(original: Any, runner: Any) -> int:
+        witness()
+        return 0

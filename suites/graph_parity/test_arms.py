@@ -23,6 +23,24 @@ MODELS = [
     ("ernie", 2, [two, nightly]),
     ("dense", 2, [two, nightly]),
 ]
+# vLLM captures whole steps, each of a token and its drafts.
+MTP = {
+    "speculative_config": {"method": "mtp", "num_speculative_tokens": 1},
+    "compilation_config": {"cudagraph_capture_sizes": [2 * size for size in CAPTURE_SIZES]},
+}
+AS_VLLM_CAPTURES = {"compilation_config": {"cudagraph_capture_sizes": None}, "max_num_seqs": 256}
+# Each is a model's role, the engine's options and the marks.
+CONDITIONS = {
+    "drafter": ("mtp", MTP, []),
+    "block_fp8": ("block_fp8", {}, [needs("block_fp8")]),
+    "w8a8": ("w8a8", {"quantization": "ascend"}, [needs("w8a8")]),
+    "mxfp8": ("mxfp8", {"quantization": "ascend"}, [needs("mxfp8")]),
+    "pp2": ("dense", {"pipeline_parallel_size": 2}, [two]),
+    "recurrent": ("recurrent", {}, [nightly, needs("bfloat16")]),
+    "drafter-tp2": ("mtp", {**MTP, "tensor_parallel": 2}, [two, nightly]),
+    # On Ascend each layer's piece of each size takes a stream, and there are only so many.
+    "deep-tp2": ("deep", {**AS_VLLM_CAPTURES, "tensor_parallel": 2}, [two, nightly]),
+}
 
 
 def cases():
@@ -54,15 +72,18 @@ def check_arm(start_engine, models, reference, record, eager_outputs):
         activity = engine.activity()
         assert_matches(outputs, reference(model), label=f"the {arm} arm", baseline=baseline)
         assert_ran_as(arm, engine.startup, activity, record)
-        missed = set(BATCH_SIZES) - activity[0].batch_sizes
+        # With a drafter, requests end at different steps.
+        sizes = BATCH_SIZES if not engine.startup[0].has_drafter else [2]
+        missed = set(sizes) - activity[0].batch_sizes
         assert not missed, f"the {arm} arm never ran a batch of {sorted(missed)}"
         engine.close()
         return outputs
 
     def check(role, arm, **options):
-        model, key = models.get(role), (role, *options.items())
+        model, key = models.get(role), (role, repr(options))
         if key not in eager_outputs:
-            eager_outputs[key] = run(model, "eager", None, **options)
+            eager = {name: value for name, value in options.items() if name != "compilation_config"}
+            eager_outputs[key] = run(model, "eager", None, **eager)
         run(model, arm, eager_outputs[key], **options)
 
     return check
@@ -72,6 +93,17 @@ def check_arm(start_engine, models, reference, record, eager_outputs):
 @pytest.mark.parametrize(("role", "tensor_parallel", "arm"), list(cases()))
 def test_every_arm_agrees(check_arm, role, tensor_parallel, arm):
     check_arm(role, arm, tensor_parallel=tensor_parallel)
+
+
+@needs("graphs")
+@pytest.mark.shares_engine("condition")
+@pytest.mark.parametrize("arm", [pytest.param("piecewise", marks=nightly), "full_and_piecewise"])
+@pytest.mark.parametrize(
+    "condition", [pytest.param(name, marks=marks) for name, (_, _, marks) in CONDITIONS.items()]
+)
+def test_every_arm_agrees_under(check_arm, condition, arm):
+    role, options, _ = CONDITIONS[condition]
+    check_arm(role, arm, **options)
 
 
 @needs("graphs", "v2_runner")
@@ -101,8 +133,7 @@ def test_graph_arm_agrees_in_stock_processes(check_arm, arm):
 @needs("graphs", "exclusive")
 @pytest.mark.parametrize("sizes", ["short", pytest.param("default", marks=nightly)])
 def test_capture_memory_is_bounded(start_engine, models, target, record, sizes):
-    as_vllm_does = {"compilation_config": {"cudagraph_capture_sizes": None}, "max_num_seqs": 256}
-    options = as_vllm_does if sizes == "default" else {}
+    options = AS_VLLM_CAPTURES if sizes == "default" else {}
 
     [rank] = start_engine(models.moe(), mode="piecewise", **options).startup
 
@@ -111,3 +142,23 @@ def test_capture_memory_is_bounded(start_engine, models, target, record, sizes):
     assert rank.graph_mode != "NONE", "no graph was captured"
     assert megabytes > 0, "vhil saw no capture to measure"
     assert megabytes <= limit, f"capturing graphs took {megabytes:.0f} MB, over {limit} MB"
+
+
+@needs("graphs", "exclusive")
+def test_engine_that_sizes_its_cache_leaves_room_for_graphs(
+    start_engine, models, reference, record
+):
+    model, batch = models.dense(), prompts(64, length=10)
+    options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.9, "max_num_seqs": 64}
+    engine = start_engine(model, mode="full_and_piecewise", **AS_VLLM_CAPTURES | options)
+
+    outputs = [*engine.generate(batch, 2), *engine.generate(prompts(1, length=5), 2)]
+
+    [rank], [in_use] = engine.startup, engine.memory()
+    # vLLM only estimates what its graphs will take.
+    over, limit = (in_use - rank.memory_budget) / 2**20, rank.capture_bytes / 2**21
+    record.measure("over_budget", over, unit="MB", limit=limit)
+    assert over <= limit, f"the engine took {over:.0f} MB more than gpu_memory_utilization allows"
+    assert rank.kv_cache_bytes > rank.memory_budget / 8, "the cache left most of the card empty"
+    assert_ran_as("full_and_piecewise", engine.startup, engine.activity(), record)
+    assert_matches(outputs[-4:], reference(model))

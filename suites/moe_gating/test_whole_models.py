@@ -15,6 +15,8 @@ FAMILIES = [
     "ernie",
     "ernie_biased",
     pytest.param("mla", marks=pytest.mark.needs("mla")),
+    pytest.param("block_fp8", marks=pytest.mark.needs("block_fp8")),
+    pytest.param("wide_moe", marks=[pytest.mark.nightly, pytest.mark.needs("bfloat16")]),
 ]
 IGNORES_BIAS = "the engine differs from the reference only by ignoring the router's correction bias"
 
@@ -27,7 +29,6 @@ def matches(outputs, expected):
     return True
 
 
-@pytest.mark.premerge
 @pytest.mark.shares_engine("role")
 @pytest.mark.parametrize("role", FAMILIES)
 def test_family_matches_the_reference(start_engine, models, reference, role):

@@ -17,6 +17,7 @@ _MANY_BUCKETS = f"{_LIVE}test_engine_takes_new_weights_over_many_buckets"
 _EVERY_RANK = f"{_LIVE}test_every_rank_takes_new_weights"
 _SLEEP = "test_sleep.py::test_sleep_frees_memory_and_loses_nothing"
 _EXECUTOR = "vllm.v1.executor.abstract:Executor"
+_ALL_OF_IT = f"{_LIVE}test_all_of_an_engine_takes_new_weights"
 _ONE_NORM = "layers.1.post_attention_layernorm.weight"
 
 
@@ -350,3 +351,52 @@ def sync_silently_skipped() -> None:
     def send(original: Any, sender: Any, weights: Any) -> Any:
         witness()
         return original(sender, iter(()))
+
+
+@fault(
+    "S1", f"{_SLEEP}[2-ep2]", r"tensors differ.*expert_map", needs=("deep_sleep", "expert_parallel")
+)
+def expert_map_lost_in_sleep() -> None:
+    """Sleep at level 2 keeps every buffer but the maps of which experts a rank holds."""
+
+    def sleep(original: Any, worker: Any, level: int) -> None:
+        original(level)
+        for name in [name for name in worker._sleep_saved_buffers if "expert_map" in name]:
+            witness()
+            del worker._sleep_saved_buffers[name]
+
+    _on_each_sleep(sleep)
+
+
+@fault("W9", f"{_ALL_OF_IT}[block_fp8]", r"tensors differ.*weight_scale", needs=("block_fp8",))
+def scale_stale_after_sync() -> None:
+    """Weights are quantized anew as they arrive, and their scales stay the old ones."""
+
+    @replacing("verl.utils.vllm.vllm_quant_utils:quant_weights")
+    def quantize(original: Any, *args: Any, **kwargs: Any) -> Any:
+        witness()
+        return (pair for pair in original(*args, **kwargs) if not pair[0].endswith("_scale_inv"))
+
+
+@fault("W11", f"{_ALL_OF_IT}[pp2]", r"on rank 1, \d+ of .*lm_head")
+def last_stage_not_synced() -> None:
+    """The last pipeline stage receives the weights, and loads none."""
+
+    @replacing(f"{_EXTENSION}._update_weights")
+    def update(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+        from vllm.distributed import get_pp_group
+
+        if get_pp_group().is_first_rank:
+            original(worker, *args, **kwargs)
+        else:
+            witness()
+
+
+@fault("W7", f"{_ALL_OF_IT}[drafter]", r"tensors differ: drafter\.")
+def drafter_not_synced() -> None:
+    """A sync reaches the model and not its drafter, which changes no answer."""
+
+    @replacing(f"{_EXTENSION}._use_mtp_drafter_weight_sync")
+    def is_synced(original: Any, worker: Any) -> bool:
+        witness()
+        return False

@@ -11,6 +11,8 @@ from vhil import (
     prompts,
 )
 
+from .conditions import CONDITIONS, condition
+
 with deferred_imports():
     from . import workloads
 
@@ -136,6 +138,41 @@ def test_other_graphs_serve_new_weights(check_round_trip, record, role, model_ru
     engine, _ = check_round_trip(role, mode="full_and_piecewise", model_runner=model_runner)
 
     assert_ran_as("full_and_piecewise", engine.startup, engine.activity(), record)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *map(condition, ["drafter", "ep2", "block_fp8", "mxfp8", "recurrent", "pp2"]),
+        *(
+            condition(name, nightly=True)
+            for name in CONDITIONS
+            if name.endswith(("-graphs", "dp2-ep", "-tied"))
+        ),
+    ],
+)
+def test_all_of_an_engine_takes_new_weights(check_round_trip, record, name):
+    role, options, _ = CONDITIONS[name]
+
+    engine, _ = check_round_trip(role, **options)
+
+    assert_ran_as(engine.spec.mode, engine.startup, engine.activity(), record)
+    if options.get("enable_expert_parallel"):
+        assert all(rank.share_of_experts < 1 for rank in engine.startup), "a rank has every expert"
+
+
+@pytest.mark.parametrize("name", [condition("balanced-experts")])
+def test_experts_that_have_moved_take_new_weights(start_engine, trainer, models, reference, name):
+    role, options, _ = CONDITIONS[name]
+    old, new = models.get(role), models.get(role, seed=1)
+    engine = start_engine(old, **options)
+    at_start = engine.weights()
+    assert_matches(engine.generate(PROMPTS, 24), reference(old), label="the balancing engine")
+    assert engine.weights() != at_start, "the load balancer moved no expert"
+
+    trainer(new).sync_to(engine)
+
+    assert_matches(engine.generate(PROMPTS, 24), reference(new), label="the synced engine")
 
 
 def test_cached_prefix_does_not_outlive_a_sync(start_engine, trainer, models, reference, record):

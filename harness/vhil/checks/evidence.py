@@ -1,4 +1,4 @@
-"""A pass about compiling or graphs needs proof that they were used."""
+"""A pass about compiling, graphs or drafts needs proof that they were used."""
 
 from collections.abc import Sequence
 
@@ -28,6 +28,10 @@ def assert_ran_as(
     for rank, (start, did) in enumerate(ranks):
         if lack := _lack(mode, start, did):
             raise AssertionError(f"rank {rank} did not run as {mode}: {lack}")
+    if startup[0].has_drafter or startup[-1].has_drafter:
+        record.evidence(accepted_drafts=[did.accepted_drafts for did in activity])
+        if not any(did.accepted_drafts for did in activity):
+            raise AssertionError("the engine has a drafter, and accepted none of its drafts")
 
 
 def _lack(mode: Mode, start: Startup, did: Activity) -> str | None:

@@ -1,6 +1,11 @@
 """The tiny models' architectures, in shapes that every target's kernels accept."""
 
+from collections.abc import Mapping
 from typing import Any
+
+FP8_BLOCK = 128
+UNQUANTIZED = "unquantized"
+"""The folder in a quantized model's that has the same values, as a trainer holds them."""
 
 # Gate and up together must not be as wide as the model: verl tells layouts apart by shape.
 _EXPERT_WIDTH = 128
@@ -51,6 +56,9 @@ _ERNIE = {
     "moe_layer_start_index": 0,
     "moe_layer_end_index": 1,
 }
+_GLM = {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True, **_GROUPED_EXPERTS}
+# Two ranks each hold a whole block of an expert.
+_TO_QUANTIZE = {**_QWEN3_MOE, "hidden_size": 384, "moe_intermediate_size": 256, "num_experts": 8}
 _OWN: dict[str, dict[str, Any]] = {
     "dense": {"model_type": "qwen2"},
     "llama": {"model_type": "llama"},
@@ -63,11 +71,22 @@ _OWN: dict[str, dict[str, Any]] = {
         "shared_expert_intermediate_size": 256,
         **_QWEN_EXPERTS,
     },
-    "shared_experts": {
-        "model_type": "glm4_moe",
-        "head_dim": 128,
-        "attention_bias": True,
-        **_GROUPED_EXPERTS,
+    "shared_experts": _GLM,
+    "mtp": {**_GLM, "num_nextn_predict_layers": 1},
+    "block_fp8": _TO_QUANTIZE,
+    "w8a8": _TO_QUANTIZE,
+    "mxfp8": _TO_QUANTIZE,
+    "deep": {
+        "model_type": "qwen2",
+        "hidden_size": 256,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 64,
+    },
+    # DeepSeek-V3's hidden size and routing, which size the buffers that carry tokens to experts.
+    "wide_moe": {
+        **_QWEN3_MOE,
+        **{"hidden_size": 7168, "num_experts": 256, "num_experts_per_tok": 8},
+        **{"num_hidden_layers": 1, "moe_intermediate_size": 32, "norm_topk_prob": True},
     },
     "ernie": _ERNIE,
     "ernie_biased": _ERNIE,
@@ -82,3 +101,16 @@ _OWN: dict[str, dict[str, Any]] = {
     },
 }
 FAMILIES = {role: _COMMON | settings for role, settings in _OWN.items()}
+SHRUNK = {"recurrent": ("qwen3_next", {"layer_types": ["linear_attention", "full_attention"] * 24})}
+QUANTIZED = ("block_fp8", "w8a8", "mxfp8")
+"""Each is a role, a format, and the capability that it needs."""
+NO_FLOAT32 = (*QUANTIZED, "recurrent", "wide_moe")
+
+
+def is_block_fp8(config: Mapping[str, Any]) -> bool:
+    stated = config.get("quantization_config")
+    return (
+        isinstance(stated, dict)
+        and stated.get("quant_method") == "fp8"
+        and stated.get("weight_block_size") == [FP8_BLOCK, FP8_BLOCK]
+    )

@@ -15,6 +15,14 @@ def model_of(worker: Any) -> Any:
     return member(worker, "get_model")()
 
 
+def drafter_of(worker: Any) -> Any:
+    """The model that proposes tokens, or None."""
+    runner = worker.model_runner
+    drafter = getattr(runner, "drafter", None) or getattr(runner, "speculator", None)
+    model = getattr(drafter, "model", None)
+    return model if hasattr(model, "named_parameters") else None
+
+
 def runner_of(worker: Any) -> Runner:
     return "v2" if getattr(worker, "use_v2_model_runner", False) else "v1"
 

@@ -9,7 +9,7 @@ import torch
 from vhil.child.context import current
 from vhil.child.digests import digest
 from vhil.child.model_outline import decoder_layers
-from vhil.child.model_runner import model_of, runner_of
+from vhil.child.model_runner import drafter_of, model_of, runner_of
 from vhil.child.replays import count_replays
 from vhil.core.attach import around, hook, member
 from vhil.core.engine_spec import Activity, Startup
@@ -19,15 +19,21 @@ class Observer:
     def __init__(self, worker: Any) -> None:
         self.worker = worker
         self.activity = Activity()
-        self.capture_bytes = 0
+        self.capture_bytes = self.kv_cache_bytes = 0
+        self.memory_budget: int | None = None
         self._counting_replays = False
         if hasattr(worker, "compile_or_warm_up_model"):
             around(worker, "compile_or_warm_up_model", self._warm_up)
+        if hasattr(worker, "initialize_from_config"):
+            around(worker, "initialize_from_config", self._make_cache)
+            around(worker, "load_model", self._load)
 
     def attach(self) -> Startup:
         """Called once the engine is up: compiled code then never sees the hooks on its layers."""
         around(self.worker, "execute_model", self._step)
         around(self.worker, "execute_dummy_batch", self._dummy_batch)
+        if has_drafter := drafter_of(self.worker) is not None:
+            around(self.worker, "sample_tokens", self._sample)
         self._start_counting_replays()
         for layer in decoder_layers(model_of(self.worker))[0]:
             layer.register_forward_pre_hook(self._count_eager_layer)
@@ -41,6 +47,9 @@ class Observer:
             breakable_graphs=_uses_breakable_graphs(compilation),
             model_runner=runner_of(self.worker),
             share_of_experts=_share_of_experts(model_of(self.worker)),
+            has_drafter=has_drafter,
+            kv_cache_bytes=self.kv_cache_bytes,
+            memory_budget=self.memory_budget,
         )
 
     def _start_counting_replays(self) -> None:
@@ -55,6 +64,18 @@ class Observer:
             around(self.worker.model_runner, "capture_model", self._capture)
         return warm_up()
 
+    def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        cache, device = self.worker.cache_config, current().worker
+        if not cache.kv_cache_memory_bytes:
+            share = int(cache.gpu_memory_utilization * device.memory_total())
+            self.memory_budget = device.memory_in_use() + share
+        return load(*args, **kwargs)
+
+    def _make_cache(self, make: Callable[[Any], Any], kv_cache_config: Any) -> Any:
+        tensors = member(kv_cache_config, "kv_cache_tensors")
+        self.kv_cache_bytes = sum(tensor.size for tensor in tensors)
+        return make(kv_cache_config)
+
     def _capture(self, capture: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before = current().worker.memory_in_use()
         result = capture(*args, **kwargs)
@@ -66,6 +87,14 @@ class Observer:
             self.activity.steps += 1
             self.activity.batch_sizes.add(tokens)
         return self._pass(execute, scheduled, *args, **kwargs)
+
+    def _sample(self, sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = sample(*args, **kwargs)
+        if hasattr(output, "get_output"):  # Under async scheduling, the tokens come later.
+            around(output, "get_output", self._sample)
+        elif output is not None:
+            self.activity.accepted_drafts += sum(len(ids[1:]) for ids in output.sampled_token_ids)
+        return output
 
     def _dummy_batch(self, execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Counted only if a model ran: a layer or a replay, or anything at all if compiled."""
@@ -120,8 +149,13 @@ def activity(worker: Any, forget: bool) -> Activity:
 
 
 def weights(worker: Any) -> dict[str, str]:
-    model = model_of(worker)
-    return {name: digest(t) for name, t in (*model.named_parameters(), *model.named_buffers())}
+    models = {"": model_of(worker), "drafter.": drafter_of(worker)}
+    return {
+        prefix + name: digest(tensor)
+        for prefix, model in models.items()
+        if model is not None
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
 
 
 def memory(worker: Any) -> int:

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig
 
+from vhil.child.families import UNQUANTIZED
 from vhil.child.near_ties import NearTies
+from vhil.child.quantizing import round_activations
 from vhil.child.tiny_models import model_class
 from vhil.core.errors import UsageError
 from vhil.core.generation import Expectation, Generation, prompts
@@ -107,6 +110,8 @@ def load(model: str, dtype: str) -> Any:
 
 
 def _read(model: str, dtype: str) -> tuple[Any, int]:
+    if is_quantized := Path(model, UNQUANTIZED).is_dir():
+        model = str(Path(model, UNQUANTIZED))
     try:
         loaded = model_class(AutoConfig.from_pretrained(model)).from_pretrained(
             model, dtype=getattr(torch, dtype), attn_implementation="eager"
@@ -120,4 +125,6 @@ def _read(model: str, dtype: str) -> tuple[Any, int]:
         # transformers 4 sums these experts in their weights' dtype, which its gate makes float32.
         if dtype == "float64" and hasattr(layer, "moe") and hasattr(layer, "gate"):
             layer.gate.register_forward_hook(lambda _, __, out: (out[0], out[1].double()))
+    if is_quantized and dtype != "float32":
+        round_activations(loaded)
     return loaded.eval(), loaded.get_memory_footprint()

@@ -9,21 +9,30 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from vhil.child.families import FAMILIES
+from vhil.child import drafter_model
+from vhil.child.families import FAMILIES, QUANTIZED
 from vhil.child.model_outline import kind_of
+from vhil.child.quantizing import quantize
 from vhil.child.tiny_tokenizer import EOS_ID, PAD_ID, VOCABULARY, save_tokenizer
 from vhil.core.attach import missing
 
 
 def make_tiny_model(family: str, seed: int, dtype: str, folder: Path) -> None:
     settings = FAMILIES[family]
+    drafters = settings.get("num_nextn_predict_layers", 0)
+    settings = settings | {"num_hidden_layers": settings["num_hidden_layers"] + drafters}
     tokens = {"bos_token_id": PAD_ID, "pad_token_id": PAD_ID, "eos_token_id": EOS_ID}
     try:
         config = AutoConfig.for_model(**settings, **tokens, vocab_size=VOCABULARY)
     except ValueError as error:
         raise missing(f"{settings['model_type']} model in transformers") from error
-    save_random_model(config, seed, dtype, folder, level_bias=family == "ernie")
+    embedding = drafter_model.EMBEDDING_SIZE if drafters else 1.0
+    save_random_model(config, seed, dtype, folder, family == "ernie", embedding)
     save_tokenizer(folder)
+    if drafters:
+        drafter_model.make_last_layer_a_drafter(folder, seed)
+    if family in QUANTIZED:
+        quantize(folder, family, seed)
 
 
 def model_class(config: Any) -> Any:

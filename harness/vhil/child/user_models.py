@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import errors, snapshot_download
@@ -13,6 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
+from vhil.child.quantizing import quantize
 from vhil.child.shrinking import has_encoder, with_layers
 from vhil.child.shrunk_models import EMBEDDING_SIZE, config_of, shrunk, with_tiny_vocabulary
 from vhil.child.tiny_models import save_random_model
@@ -75,10 +77,14 @@ def check(source: Path, trust_remote_code: bool) -> None:
             safe_open(shard, "pt")
 
 
-def cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) -> None:
+def cut(
+    source: Path, layers: int | None, seed: int, dtype: str, in_fp8: bool, folder: Path
+) -> None:
     """The source's architecture with random weights: with that many layers, or else shrunk."""
     with _blaming(source):
-        _cut(source, layers, seed, dtype, folder)
+        stated = _cut(source, layers, seed, dtype, folder)
+        if in_fp8:
+            quantize(folder, "block_fp8", seed, stated)
 
 
 def perturb(source: Path, seed: int, folder: Path) -> None:
@@ -87,9 +93,10 @@ def perturb(source: Path, seed: int, folder: Path) -> None:
         _perturb(source, seed, folder)
 
 
-def _cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) -> None:
+def _cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) -> Any:
+    """Returns the source's `quantization_config`, which this model is still without."""
     table = AutoConfig.from_pretrained(source, trust_remote_code=False).to_dict()
-    table.pop("quantization_config", None)
+    stated = table.pop("quantization_config", None)
     if layers or has_encoder(table):  # An encoder's processor is tied to the tokenizer.
         _copy_beside_weights(source, folder)
         (folder / "model.safetensors.index.json").unlink(missing_ok=True)
@@ -102,6 +109,7 @@ def _cut(source: Path, layers: int | None, seed: int, dtype: str, folder: Path) 
         # vLLM picks LongRoPE's factors by the engine's context, and transformers by the sequence.
         config = shrunk(table, keep_context="long_factor" in str(table))
     save_random_model(config, seed, dtype, folder, embedding=1.0 if layers else EMBEDDING_SIZE)
+    return stated
 
 
 def _perturb(source: Path, seed: int, folder: Path) -> None:

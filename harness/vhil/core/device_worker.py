@@ -72,6 +72,10 @@ class DeviceWorker:
         free, total = self.module.mem_get_info()
         return int(total - free)
 
+    def memory_total(self) -> int:
+        """Bytes on the current device."""
+        return int(self.module.mem_get_info()[1])
+
     def graph_class(self) -> Any:
         """The class whose `replay` launches a captured graph; None without `graphs`."""
         return None

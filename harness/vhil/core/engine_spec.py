@@ -49,14 +49,19 @@ class EngineSpec:
     """The arguments that the profile chose rather than the test, `model` among them."""
 
     @property
+    def stages(self) -> int:
+        return int(self.overrides.get("pipeline_parallel_size", 1))
+
+    @property
     def ranks(self) -> int:
-        return self.tensor_parallel * self.data_parallel
+        return self.tensor_parallel * self.data_parallel * self.stages
 
     @property
     def is_plain(self) -> bool:
         """Each module is called by Python, on the tokens of the requests and no others."""
         eager = self.overrides.get("enforce_eager", self.mode == "eager")
-        return eager and self.data_parallel == 1 and not self.overrides.get("speculative_config")
+        is_whole = self.data_parallel == self.stages == 1
+        return eager and is_whole and not self.overrides.get("speculative_config")
 
     @property
     def environment(self) -> dict[str, str]:
@@ -149,6 +154,8 @@ class Activity:
     """Steps and dummy batches that were a single replay."""
     piecewise_passes: int = 0
     """Those that were several replays, with attention run between them."""
+    accepted_drafts: int = 0
+    """Tokens that a drafter proposed and the model kept."""
     eager_layers: int = 0
     """Decoder layers run by the interpreter. None are, once the model is compiled."""
 
@@ -167,6 +174,11 @@ class Startup:
     model_runner: Runner = "v1"
     share_of_experts: float = 1.0
     """Of a layer's experts, how many this rank holds."""
+    has_drafter: bool = False
+    """It speculates with a model, such as an MTP layer."""
+    kv_cache_bytes: int = 0
+    memory_budget: int | None = None
+    """If it sized its own cache: the bytes that its device may now have in use."""
 
 
 @dataclass

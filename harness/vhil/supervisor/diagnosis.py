@@ -89,6 +89,7 @@ def _compare(
         engine = Engine(supervisor, _plain(theirs, reference.model.path), Path())
         left_out = [what for name, what in _LEFT_OUT.items() if theirs.overrides.get(name)]
         left_out += ["data parallelism"] * (theirs.data_parallel > 1)
+        left_out += ["pipeline parallelism"] * (theirs.stages > 1)
         label, agrees = "a new eager engine", _AGREES_ANEW
         agrees += f" The new one had no {' or '.join(left_out)}." * bool(left_out)
     context = engine.spec.arguments({})["max_model_len"]
@@ -104,6 +105,7 @@ def _compare(
 
 def _plain(spec: EngineSpec, model: Path) -> EngineSpec:
     kept = {*_OF_THE_MODEL, *spec.from_profile} - {"speculative_config", "enforce_eager"}
+    kept.discard("pipeline_parallel_size")
     overrides = {name: value for name, value in spec.overrides.items() if name in kept}
     if not any(model.glob("tokenizer*")):  # As in a model that was made only for the reference.
         overrides["skip_tokenizer_init"] = True

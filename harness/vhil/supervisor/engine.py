@@ -61,7 +61,7 @@ def specify(
         from_profile.add("model")
     spec = EngineSpec(
         model=str(model.path),
-        dtype=supervisor.target.dtype,
+        dtype=model.dtype or supervisor.target.dtype,
         kv_cache_mb=supervisor.limits.kv_cache_mb,
         overrides=profile.engine | options,
         from_profile=frozenset(from_profile),
@@ -86,8 +86,6 @@ def record_runner(supervisor: Supervisor, spec: EngineSpec, runner: str | None) 
 class Engine:
     def __init__(self, supervisor: Supervisor, spec: EngineSpec, test_folder: Path) -> None:
         __tracebackhide__ = True
-        if spec.overrides.get("pipeline_parallel_size", 1) != 1:
-            raise UsageError("start_engine takes no pipeline_parallel_size. Use start_server.")
         self.spec = spec
         self.weights_from = Path(spec.model)
         self._supervisor = supervisor
@@ -144,8 +142,8 @@ class Engine:
         __tracebackhide__ = True
         if not self.spec.is_plain:
             raise UsageError(
-                "modules can be recorded only in an eager engine with no data parallelism and no "
-                "speculation. Start such an engine."
+                "modules can be recorded only in an eager engine with no data or pipeline "
+                "parallelism and no speculation. Start such an engine."
             )
         require_unquantized(self.spec)
         if tokens < 2:
@@ -177,7 +175,7 @@ class Engine:
         self._call(LiveEngine.reset_prefix_cache)
 
     def weights(self) -> list[dict[str, str]]:
-        """For each rank, a digest of every parameter and buffer."""
+        """For each rank, a digest of every parameter and buffer, a drafter's too."""
         return self._observe(observer.weights)
 
     def memory(self) -> list[int]:

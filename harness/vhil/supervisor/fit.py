@@ -16,6 +16,7 @@ import pytest
 from _pytest.outcomes import Skipped
 
 from vhil.child import preload
+from vhil.child.families import FP8_BLOCK, is_block_fp8
 from vhil.core.deferred import call, deferred_imports
 from vhil.core.device_plugin import CAPABILITIES
 from vhil.core.engine_spec import SHORTEST_CONTEXT, EngineSpec, Mode, Settled
@@ -32,7 +33,11 @@ with deferred_imports():
     from vhil.child import refusals
 
 _MOST_CACHE_BYTES = 1 << 40
-_CAPABILITY_FOR = {"enable_sleep_mode": "sleep", "enable_expert_parallel": "expert_parallel"}
+_CAPABILITY_FOR = {
+    "enable_sleep_mode": "sleep",
+    "enable_expert_parallel": "expert_parallel",
+    "enable_eplb": "expert_load_balancing",
+}
 _LONGEST_DEFAULT_CONTEXT = 4096
 _SMALL_FLOATS = re.compile(r"fp[48]|float-quantized", re.IGNORECASE)
 _LOG_TAIL_BYTES = 1 << 18
@@ -53,8 +58,8 @@ def require_fit(supervisor: Supervisor, spec: EngineSpec) -> None:
         type(n) is int and n > 0 for n in (spec.tensor_parallel, spec.data_parallel, stages)
     ):
         raise UsageError("a tensor, data or pipeline parallel size is a whole number from 1.")
-    if (ranks := spec.ranks * stages) > supervisor.trial.device_count:
-        raise UsageError(f"this engine needs @pytest.mark.devices({ranks}) on its test.")
+    if spec.ranks > supervisor.trial.device_count:
+        raise UsageError(f"this engine needs @pytest.mark.devices({spec.ranks}) on its test.")
     _require_capabilities(supervisor, spec)
     _require_kernels(supervisor.target, spec)
     if clash := _clash(supervisor.target.profile, spec):
@@ -90,8 +95,11 @@ def _require_capabilities(supervisor: Supervisor, spec: EngineSpec) -> None:
 def _require_kernels(target: Target, spec: EngineSpec) -> None:
     __tracebackhide__ = True
     config = _config(Path(spec.model), spec.overrides)
+    in_blocks = is_block_fp8(config) and "fp8" not in target.capabilities
     needs = {
-        "fp8": _SMALL_FLOATS.search(str(config.get("quantization_config"))),
+        "block_fp8" if in_blocks else "fp8": _SMALL_FLOATS.search(
+            str(config.get("quantization_config"))
+        ),
         "mla": config.get("kv_lora_rank"),
         "sparse_attention": config.get("index_topk"),
     }
@@ -177,17 +185,18 @@ def _require_divisible(
     # Fewer KV heads than ranks are replicated. Latent attention has none to share out.
     if (heads := _number(config, "num_key_value_heads")) and not config.get("kv_lora_rank"):
         require(0 in (heads % tensor_parallel, tensor_parallel % heads), f"{heads} KV heads")
-    width = _number(config, "intermediate_size")
+    # No rank can hold a part of a block that shares one scale.
+    width, block = _number(config, "intermediate_size"), FP8_BLOCK if is_block_fp8(config) else 1
     names = "num_experts", "n_routed_experts", "moe_num_experts", "num_local_experts"
     if not (experts := _number(config, *names)):
-        require(not width or width % tensor_parallel == 0, f"MLP width of {width}")
+        require(not width or width % (block * tensor_parallel) == 0, f"MLP width of {width}")
     elif engine.get("enable_expert_parallel"):
         require(experts >= ranks, f"{experts} experts", ranks)
     else:
         require(experts >= tensor_parallel, f"{experts} experts")
         # Each expert is then split over the data-parallel ranks too.
         width = _number(config, "moe_intermediate_size") or width
-        require(not width or width % ranks == 0, f"expert width of {width}", ranks)
+        require(not width or width % (block * ranks) == 0, f"expert width of {width}", ranks)
 
 
 def require_kept(supervisor: Supervisor, spec: EngineSpec, ranks: Sequence[Settled]) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec
 from filelock import FileLock
 from typing_extensions import TypeVarTuple, Unpack
 
-from vhil.child.families import FAMILIES
+from vhil.child.families import FAMILIES, NO_FLOAT32, SHRUNK, UNQUANTIZED, is_block_fp8
 from vhil.child.shrinking import layer_count
 from vhil.core.deferred import call, call_of, deferred_imports
 from vhil.core.errors import UsageError
@@ -32,7 +32,7 @@ P = ParamSpec("P")
 Arguments = TypeVarTuple("Arguments")
 
 _MAKERS = (
-    *("families.py", "shrinking.py", "shrunk_models.py"),
+    *("drafter_model.py", "families.py", "quantizing.py", "shrinking.py", "shrunk_models.py"),
     *("tiny_models.py", "tiny_tokenizer.py", "user_models.py"),
 )
 
@@ -41,6 +41,14 @@ _MAKERS = (
 class Model:
     role: str
     path: Path
+    dtype: str | None = None
+    """What its engine and its reference use, where that cannot be the target's."""
+
+    @property
+    def unquantized(self) -> "Model":
+        """The same values as a trainer holds them."""
+        exact = self.path / UNQUANTIZED
+        return replace(self, path=exact) if exact.is_dir() else self
 
 
 class Models:
@@ -58,23 +66,18 @@ class Models:
         return self.get("moe", seed)
 
     def get(self, role: str, seed: int = 0) -> Model:
-        if role not in (roles := {*FAMILIES, *Roles.model_fields}):
+        if role not in (roles := {*FAMILIES, *SHRUNK, *Roles.model_fields}):
             raise UsageError(f"no model has the role {role!r}. {suggest(role, roles)}")
-        source: ModelSource | None = getattr(self._supervisor.target.profile.models, role, None)
-        drawn, dtype = 1000 * self._run_seed + seed, self._supervisor.target.dtype
-        if source is None:
-            path = self._made(role, tiny_models.make_tiny_model, role, drawn, dtype)
-        elif source.is_random:
-            original = self._fetch(source)
-            path = self._made(role, user_models.cut, original, source.layers, drawn, dtype)
-        elif seed:
-            path = self._made(role, user_models.perturb, self._fetch(source), drawn)
+        if source := getattr(self._supervisor.target.profile.models, role, None):
+            return self._from_profile(role, source, 1000 * self._run_seed + seed, bool(seed))
+        drawn, own = 1000 * self._run_seed + seed, self._narrow_dtype(role in NO_FLOAT32)
+        dtype = own or self._supervisor.target.dtype
+        if role in SHRUNK:
+            path = self._made(role, shrunk_models.make_shrunk, *SHRUNK[role], drawn, dtype)
         else:
-            path = self._fetch(source)
-        origin = f"{source.hub or source.path}" if source else "tiny"
-        cut = ", cut and with random weights" if source and source.is_random else ""
-        self._note(path, f"{role}, seed {drawn}: {origin}", cut)
-        return Model(role, path)
+            path = self._made(role, tiny_models.make_tiny_model, role, drawn, dtype)
+        self._note(path, f"{role}, seed {drawn}: tiny")
+        return Model(role, path, own)
 
     def shrunk(self, model_type: str, seed: int = 0, **settings: Any) -> Model:
         """transformers' default configuration with `settings` laid over it, made tiny."""
@@ -104,6 +107,24 @@ class Models:
 
         _fill_once(folder, fill)
         return Model("", folder)
+
+    def _from_profile(self, role: str, source: ModelSource, seed: int, perturbed: bool) -> Model:
+        target, path, own, remark = self._supervisor.target, self._fetch(source), None, ""
+        if source.is_random:
+            config = read_config(path)
+            in_fp8 = is_block_fp8(config) and "block_fp8" in target.capabilities
+            own, remark = self._narrow_dtype(in_fp8), ", cut and with random weights"
+            if config.get("quantization_config"):
+                remark += ", in FP8" if in_fp8 else ", without its quantization"
+            recipe = path, source.layers, seed, own or target.dtype, in_fp8
+            path = self._made(role, user_models.cut, *recipe)
+        elif perturbed:
+            path = self._made(role, user_models.perturb, path, seed)
+        self._note(path, f"{role}, seed {seed}: {source.hub or source.path}", remark)
+        return Model(role, path, own)
+
+    def _narrow_dtype(self, is_needed: bool) -> str | None:
+        return "bfloat16" if is_needed and self._supervisor.target.dtype == "float32" else None
 
     def _note(self, path: Path, origin: str, remark: str = "") -> None:
         config = read_config(path)

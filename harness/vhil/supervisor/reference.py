@@ -16,7 +16,7 @@ with deferred_imports():
 class ModelReference:
     def __init__(self, supervisor: Supervisor, model: Model) -> None:
         self.record = supervisor.trial.record
-        self.dtype = supervisor.target.dtype
+        self.dtype = model.dtype or supervisor.target.dtype
         self._supervisor = supervisor
         self.model = model
 

@@ -79,7 +79,7 @@ class Trainer:
             raise UsageError("verl launched this engine, so give trainer() a verl_config too.")
         while len(self._ranks) < spec.ranks:
             self._ranks.append(self._supervisor.start("trainer", VERL, spec.stock))
-        where, shape = (self._model.path, engine.child.scratch), _shape(engine)
+        where, shape = (self._model.unquantized.path, engine.child.scratch), _shape(engine)
         return [
             (child, call(send, *where, rank, shape, transport, bucket_mb, extra or {}))
             for rank, child in enumerate(self._ranks[: spec.ranks])
@@ -96,7 +96,12 @@ class VerlTrainer(Trainer):
         self._ranks = [supervisor.start("trainer", VERL, supervisor.cold) for _ in range(count)]
         self._folder = self._ranks[0].scratch
         starts = [
-            (child, Host(call(TrainerRank, model.path, settings, rank, count, self._folder)))
+            (
+                child,
+                Host(
+                    call(TrainerRank, model.unquantized.path, settings, rank, count, self._folder)
+                ),
+            )
             for rank, child in enumerate(self._ranks)
         ]
         gather(starts, supervisor.limits.start_seconds)
@@ -162,4 +167,5 @@ class VerlTrainer(Trainer):
 
 
 def _shape(engine: Engine) -> tuple[int, int]:
-    return engine.spec.tensor_parallel, engine.spec.data_parallel
+    """verl knows no pipeline stages. Each rank is sent every tensor, and keeps its own."""
+    return engine.spec.tensor_parallel * engine.spec.stages, engine.spec.data_parallel

@@ -80,7 +80,9 @@ class AscendPlugin(DevicePlugin):
         if ids.is_310(table.chips[0].name):
             return capabilities
         capabilities |= {"bfloat16", "sleep", "deep_sleep", "expert_parallel"}
-        capabilities |= {"mla", "sparse_attention", "async_scheduling"}
+        capabilities |= {"mla", "sparse_attention", "async_scheduling", "w8a8"}
+        if ids.is_950(table.chips[0].name):
+            capabilities.add("mxfp8")
         if findings.device_ipc(self.versions()).status == "ok":
             capabilities.add("device_ipc")
         return capabilities

@@ -15,6 +15,10 @@ def is_310(chip_name: str) -> bool:
     return chip_name.removeprefix("Ascend").strip().startswith("310")
 
 
+def is_950(chip_name: str) -> bool:
+    return chip_name.removeprefix("Ascend").strip().startswith("950")
+
+
 def uid(chip: Chip) -> str:
     """From `npu-smi info` alone, so that all jobs agree whichever other queries answer them."""
     if chip.physical is None:

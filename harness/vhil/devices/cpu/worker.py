@@ -42,6 +42,9 @@ class CpuWorker(DeviceWorker):
                 trim(0)
         return psutil.Process().memory_info().rss
 
+    def memory_total(self) -> int:
+        return psutil.virtual_memory().total
+
     def engine_arguments(self) -> dict[str, Any]:
         # The CPU's kernel for gated delta nets takes its state in no other dtype.
         return {"mamba_ssm_cache_dtype": "float32"}

@@ -78,13 +78,13 @@ class CudaPlugin(DevicePlugin):
         if min(generations) >= 7:
             capabilities |= {"compile", "v2_runner"}
         if min(generations) >= 8:
-            capabilities |= {"bfloat16", "fp8", "mla"}
+            capabilities |= {"bfloat16", "fp8", "block_fp8", "mla"}
         if min(generations) >= 9:
             capabilities.add("batch_invariant")
         if generations <= {9, 10} and find_compiler():
             capabilities.add("sparse_attention")
         if not any(gpu.parent_uuid for gpu in gpus):
-            capabilities.add("expert_parallel")
+            capabilities |= {"expert_parallel", "expert_load_balancing"}
         return capabilities
 
     def import_environment(self) -> dict[str, str]:

@@ -18,6 +18,7 @@ _QUANTISED_OPERATORS = (
 ENVIRONMENT = {
     "VERL_USE_EXTERNAL_MODULES": f"{__package__}.verl_platform",
     "VERL_PLATFORM": "emulated",
+    "VERL_DISABLE_TRITON_FP8": "1",
 }
 ADAPTATIONS = {
     f"{__name__}:schedule_ahead_only_if_asked": "async scheduling is off unless asked for",
@@ -37,6 +38,10 @@ ADAPTATIONS = {
     f"{__name__}:emulate_experts": (
         "MoE layers take vLLM's GPU path, with its gating and Triton kernels written in torch"
     ),
+    f"{__name__}:emulate_load_balancing": (
+        "vLLM balances experts on GPUs alone, with a Triton kernel that maps them to replicas"
+    ),
+    f"{__name__}:emulate_fp8": "block FP8 takes vLLM's Triton path, with kernels written in torch",
     f"{__name__}:emulate_lora": (
         "LoRA takes vLLM's GPU path, since the CPU's branches in Python and cannot be captured"
     ),
@@ -169,6 +174,39 @@ def emulate_experts() -> None:
         runner, operators = member(module, "MoERunner"), module.torch.ops.vllm
         select = member(runner, "_select_forward")
         runner._select_forward = lambda self: getattr(operators, select(self).__name__.lstrip("_"))
+
+
+def emulate_load_balancing() -> None:
+    _supply(f"{_FUSED_MOE}.router.base_router", "experts", "eplb_map_to_physical_and_record")
+
+    @after_import("vllm.config.parallel")
+    def allow(module: Any) -> None:
+        module.current_platform = _AsIfCuda(member(module, "current_platform"))
+
+
+class _AsIfCuda:
+    def __init__(self, platform: Any) -> None:
+        self._platform = platform
+
+    def is_cuda_alike(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._platform, name)
+
+
+def emulate_fp8() -> None:
+    quantization = "vllm.model_executor.layers.quantization"
+    _supply(f"{quantization}.utils.fp8_utils", "fp8", "w8a8_triton_block_scaled_mm")
+    _supply(f"{_FUSED_MOE}.utils", "fp8", "per_token_group_quant_fp8")
+    _supply(f"{_FUSED_MOE}.oracle.fp8", "fp8", "select_fp8_moe_backend")
+    _supply("vllm._custom_ops", "fp8", "silu_and_mul_per_block_quant")
+
+    @after_import("vllm.model_executor.kernels.linear")
+    def choose_triton(module: Any) -> None:
+        triton = member(module, "TritonFp8BlockScaledMMKernel")
+        triton.is_supported = classmethod(lambda cls, capability=None: (True, None))
+        member(module, "_POSSIBLE_FP8_BLOCK_KERNELS")[module.PlatformEnum.CPU] = [triton]
 
 
 def emulate_lora() -> None:

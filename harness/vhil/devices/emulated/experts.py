@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vhil.core.attach import hook
+from vhil.devices.emulated.fp8 import dequantized
 from vhil.devices.emulated.graphs import check_access, kernel
 
 _ORACLE = "vllm.model_executor.layers.fused_moe.oracle.unquantized"
@@ -36,6 +37,29 @@ def _gate(score: Callable[[Any], Any]) -> Callable[..., None]:
 
 topk_softmax = _gate(lambda logits: logits.softmax(-1))
 topk_sigmoid = _gate(torch.sigmoid)
+
+
+@kernel
+def eplb_map_to_physical_and_record(
+    topk_ids: Any,
+    expert_load_view: Any,
+    logical_to_physical_map: Any,
+    logical_replica_count: Any,
+    record_enabled: Any,
+    num_unpadded_tokens: Any = None,
+) -> Any:
+    """Tokens take an expert's replicas in turn, and each replica's tokens are counted."""
+    logical = topk_ids.long()
+    replica = torch.arange(len(logical))[:, None] % logical_replica_count[logical].clamp(min=1)
+    check_access(
+        (replica < logical_to_physical_map.shape[1]).all(), "an expert has no such replica"
+    )
+    physical = logical_to_physical_map[logical, replica]
+    if record_enabled:
+        real = physical[:num_unpadded_tokens].flatten()
+        real = real[(real >= 0) & (real < len(expert_load_view))]
+        expert_load_view += real.bincount(minlength=len(expert_load_view))
+    return physical.to(topk_ids.dtype)
 
 
 @kernel
@@ -79,10 +103,13 @@ def invoke_fused_moe_triton_kernel(
     top_k: int,
     config: dict[str, Any],
     B_bias: Any = None,
+    block_shape: list[int] | None = None,
     **_: Any,
 ) -> None:
     """One matrix product for each (token, choice) pair, with that pair's expert."""
     rows = output.flatten(0, 1)
+    if block_shape:
+        inputs = dequantized(inputs, input_scale, [1, block_shape[1]])
     if sorted_ids is None:
         pairs, experts = torch.arange(len(rows)), block_experts
     else:
@@ -96,7 +123,9 @@ def invoke_fused_moe_triton_kernel(
             continue
         check_access(0 <= expert < len(weights), f"this rank holds no expert {expert}")
         bias = None if B_bias is None else B_bias[expert]
-        product = torch.nn.functional.linear(inputs[chosen // top_k], weights[expert], bias)
+        weight = weights[expert]
+        weight = dequantized(weight, weight_scale[expert], block_shape) if block_shape else weight
+        product = torch.nn.functional.linear(inputs[chosen // top_k], weight, bias)
         scaled = product * topk_weights.flatten()[chosen, None] if multiply else product
         rows[chosen] = scaled.to(rows.dtype)
 

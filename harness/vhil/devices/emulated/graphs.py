@@ -14,6 +14,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vhil.devices.emulated.card import card
+
 # vLLM's custom operators are Python, which launches kernels of its own.
 _PYTHON_OPERATORS = ("vllm", "vllm_ir")
 _ALLOCATIONS = ("empty", "new_empty")
@@ -53,6 +55,7 @@ class Graph:
             if isinstance(leaf, torch.Tensor) and _address(leaf) not in given
         }
         if outputs or writes:
+            card.hold((held, outputs))
             self._launches.append(_Launch(function, held[0], held[1], outputs))
         return results
 

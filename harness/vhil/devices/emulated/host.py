@@ -13,6 +13,8 @@ _EMULATED = {
     "sleep",
     "deep_sleep",
     "expert_parallel",
+    "expert_load_balancing",
+    "block_fp8",
     "mla",
     "async_scheduling",
 }

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vhil.core.attach import hook
+from vhil.devices.emulated.card import card
 
 _CpuPlatform: Any = hook("vllm.platforms.cpu:CpuPlatform")
 # What the CPU platform overrules, and a device leaves as it was asked for.
@@ -24,6 +25,8 @@ class EmulatedPlatform(_CpuPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = f"{__package__}.vllm_worker.EmulatedVllmWorker"
+        # There is no NCCL.
+        vllm_config.parallel_config.eplb_config.communicator = "torch_gloo"
         sections = [(getattr(vllm_config, name), keys) for name, keys in _AS_ASKED.items()]
         asked = [(part, key, getattr(part, key)) for part, keys in sections for key in keys]
         super().check_and_update_config(vllm_config)
@@ -61,6 +64,10 @@ class EmulatedPlatform(_CpuPlatform):
     @classmethod
     def graph_pool_handle(cls) -> tuple[int, int]:
         return 0, 0
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        return card.allocated
 
     def is_sleep_mode_available(self) -> bool:
         return True

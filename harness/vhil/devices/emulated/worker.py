@@ -12,6 +12,17 @@ from vhil.devices.cpu.worker import CpuWorker
 class EmulatedWorker(CpuWorker):
     router_functions = ()
 
+    def memory_in_use(self) -> int:
+        from vhil.devices.emulated.card import card
+
+        resident = super().memory_in_use()
+        return card.allocated if card.is_counting else resident
+
+    def memory_total(self) -> int:
+        from vhil.devices.emulated.card import card
+
+        return card.size
+
     def graph_class(self) -> Any:
         from vhil.devices.emulated.graphs import Graph
 
