@@ -93,6 +93,34 @@ PROVIDER = {
             async def collective_rpc(self, method, args=(), kwargs=None): ...
         def current() -> Engine: ...
     """,
+    "pools/__init__.py": "from .base import Pool as PublicPool",
+    "pools/base.py": "class Pool: ...",
+    "pools/renamed.py": """
+        from vllm.pools.base import Pool as OldPool
+        class Pool(OldPool):
+            aliased = 1
+    """,
+    "pools/exported.py": """
+        from vllm.pools import (
+            PublicPool as _Base,
+        )
+        class Exported(  # type: ignore
+            _Base
+        ):
+            exported = 1
+    """,
+    "pools/assigned.py": """
+        from vllm.pools import base as _base
+        First = _base.Pool
+        Second: TypeAlias = First
+        class Assigned(Second):
+            assigned = 1
+    """,
+    "pools/unrelated.py": """
+        from vllm.layers import Quant as Pool
+        class Unrelated(Pool):
+            unrelated = 1
+    """,
     "v1/worker/gpu_worker.py": """
         from vllm.config import Config
         class Worker:

@@ -30,6 +30,61 @@ CASES = {
         with contextlib.suppress(AttributeError):
             Engine.g  # !Engine.g; try
     """,
+    "a_catch_all_that_only_reports": """
+        from vllm.engine import Engine
+        from vllm.layers import repack
+        def run(self):
+            try:
+                repack(1)  # !layers.repack(bits)
+            except Exception as error:
+                logger.error(f"no luck: {error}")
+            try:
+                Engine.a()  # !Engine.a
+                done = True
+            except:
+                traceback.print_exc()
+                done = False
+            try:
+                weight = self.weights.get("w")
+                if weight is None:
+                    return None
+                repack(weight)  # !layers.repack(bits)
+            except (OSError, BaseException) as error:
+                return {"done": False, "why": str(error)}
+            try:
+                return Engine.b  # !Engine.b
+            except Exception:
+                self._logger.exception("no luck")
+                return None
+    """,
+    "a_handler_that_does_more": """
+        from vllm.engine import Engine
+        from vllm.layers import repack
+        def run():
+            try:
+                repack(1)  # !layers.repack(bits); try
+            except TypeError as error:
+                logger.error(error)
+            try:
+                repack(1)  # !layers.repack(bits); try
+            except Exception as error:
+                logger.error(error)
+                repack(1, 2)
+            try:
+                import vllm.extra  # !vllm.extra; try
+            except Exception as error:
+                logger.error(error)
+            try:
+                size = Engine.size  # !Engine.size; try
+            except Exception:
+                print("assuming 16")
+                size = 16
+            try:
+                return repack(1)  # !layers.repack(bits); try
+            except Exception as error:
+                logger.error(error)
+            return repack(1, 2)
+    """,
     "fallbacks": """
         try:
             from vllm.engine import Engine

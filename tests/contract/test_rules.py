@@ -190,6 +190,43 @@ CASES = {
         original = Engine.wrapped  # !Engine.wrapped
         Engine.wrapped = lambda self: original(self)
     """,
+    "read_before_it_is_set": """
+        from vllm import layers
+        from vllm.engine import Engine, Output
+        def apply(engine: Engine, layer: layers.Layer):
+            layers.FusedMoE.loader = wrap(layers.FusedMoE.loader)  # !FusedMoE.loader
+            layers.unpack = wrap(
+                function=layers.unpack,  # !layers.unpack
+            )
+            setattr(Engine, "step", wrap(getattr(Engine, "step")))  # !Engine.step
+            engine.steps += 1  # !Engine.steps
+            layer.hook = wrap(layer.hook)  # !Layer.hook
+            @wraps(Engine.pause)  # !Engine.pause
+            def pause(self): ...
+            Engine.pause = pause
+        class Ours(Output):
+            def trim(self):
+                self.tokens = self.tokens[:1]  # !Output.tokens
+    """,
+    "set_before_it_is_read": """
+        from vllm.engine import Engine, Output
+        def count(engine: Engine):
+            if not hasattr(engine, "calls"):
+                engine.calls = 0
+            engine.calls += 1
+            Engine.again = lambda: Engine.again
+        class Ours(Output):
+            def reopen(self):
+                if hasattr(self, "file") and self.file:
+                    self.file.close()
+                self.file = open("out")
+    """,
+    "a_base_under_another_name": """
+        from vllm.pools.base import Pool
+        def run(pool: Pool):
+            pool.aliased, pool.exported, pool.assigned
+            pool.unrelated  # !Pool.unrelated
+    """,
     "workers": """
         from vllm.engine import Engine
         class OurWorkerExtension:

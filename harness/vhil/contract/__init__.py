@@ -3,18 +3,8 @@
 from vhil.contract.check import check
 from vhil.contract.findings import Finding, Kind, Report, describe_drift
 from vhil.contract.locate import locate
-from vhil.contract.source import Release
 
-__all__ = [
-    "Finding",
-    "Kind",
-    "Release",
-    "Report",
-    "check",
-    "check_contract",
-    "describe_drift",
-    "locate",
-]
+__all__ = ["Finding", "Kind", "Report", "check", "check_contract", "describe_drift", "locate"]
 
 
 def check_contract(consumer: str, provider: str = "vllm") -> Report:

@@ -6,15 +6,7 @@ from contextlib import contextmanager
 
 from vhil.contract.findings import Finding, Kind, Mismatch, Report
 from vhil.contract.guards import Guards
-from vhil.contract.rules import (
-    attributes,
-    calls,
-    imports,
-    overrides,
-    patches,
-    references,
-    workers,
-)
+from vhil.contract.rules import attributes, calls, imports, overrides, patches, references, workers
 from vhil.contract.source import Package, Release
 from vhil.contract.survey import Survey
 from vhil.contract.ty import type_server
@@ -51,19 +43,10 @@ def _apply_rules(survey: Survey) -> None:
             rule.check(survey, module)
 
 
-def _finding(mismatch: Mismatch, guard: str | None) -> Finding:
-    node = mismatch.node
+def _finding(use: Mismatch, guard: str | None) -> Finding:
     # In a chain that spans lines, the attribute is on the last.
-    line = node.end_lineno if hasattr(node, "attr") else None
-    return Finding(
-        file=mismatch.module.file,
-        line=line or node.lineno,
-        kind=mismatch.kind,
-        symbol=mismatch.symbol,
-        argument=mismatch.argument,
-        message=mismatch.message,
-        guard=guard,
-    )
+    line = (hasattr(use.node, "attr") and use.node.end_lineno) or use.node.lineno
+    return Finding(use.module.file, line, use.kind, use.symbol, use.argument, use.message, guard)
 
 
 @contextmanager

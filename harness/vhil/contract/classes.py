@@ -5,40 +5,16 @@ import builtins
 import re
 from collections import defaultdict
 from functools import cached_property
+from pathlib import Path
 
-from vhil.contract.names import Names, Symbol
-from vhil.contract.source import (
-    Function,
-    Module,
-    decorators,
-    last_name,
-    statements,
-    targets,
-)
+from vhil.contract.names import Names, Symbol, is_read_first
+from vhil.contract.source import Function, Module, decorators, last_name, statements, targets
+from vhil.core.toml import read_toml
 
-_TORCH_MODULE = """
-    add_module apply bfloat16 buffers children compile cpu cuda double eval extra_repr float forward
-    get_buffer get_parameter get_submodule half load_state_dict modules named_buffers named_children
-    named_modules named_parameters parameters register_buffer register_forward_hook
-    register_forward_pre_hook register_load_state_dict_post_hook register_load_state_dict_pre_hook
-    register_module register_parameter requires_grad_ set_submodule state_dict to to_empty train
-    training type zero_grad _apply _buffers _modules _parameters _non_persistent_buffers_set
-    _forward_hooks _forward_pre_hooks _load_from_state_dict
-"""
-_ENUM = {"name", "value", "_name_", "_value_", "_member_map_", "_value2member_map_"}
-# What well-known bases from other packages add. Any other such base may add anything.
-_FOREIGN_MEMBERS: dict[str, set[str]] = {
-    "ABC": {"register"},
-    "Generic": set(),
-    "Protocol": set(),
-    "Struct": set(),
-    "Enum": _ENUM,
-    "IntEnum": _ENUM | set(dir(int)),
-    "StrEnum": _ENUM | set(dir(str)),
-    "NamedTuple": {"_asdict", "_fields", "_make", "_replace", *dir(tuple)},
-    "Module": set(_TORCH_MODULE.split()),
-}
-_CLASS_HEADER = re.compile(r"class \w+(?:\[.*?\])?\(([^:]*)")
+_FOREIGN_MEMBERS = read_toml(Path(__file__).with_name("foreign.toml"))
+_CLASS_HEADER = re.compile(r"class \w+(?:\[.*?\])?\(((?:[^:#]|#.*)*)")
+# The right halves of `Old as New` and `New = Old`. A pattern that begins with text is fast.
+_AS, _EQUALS = re.compile(r" as (\w+)"), re.compile(r" = (?:\w+\.)*(_*[A-Z]\w*)(?![\w.(])")
 
 
 class Classes:
@@ -99,6 +75,7 @@ class Classes:
     def fields(self, cls: Symbol) -> set[str]:
         """The attributes that the methods of this very class assign."""
         if cls not in self._fields:
+            provided = self._names.is_provided(cls)
             self._fields[cls] = {
                 target.attr
                 for method in statements(cls.node)
@@ -108,14 +85,19 @@ class Classes:
                 if isinstance(target, ast.Attribute)
                 and isinstance(target.value, ast.Name)
                 and (target.value.id in ("self", "cls") or method.name == "__new__")
+                and (provided or not is_read_first(cls.module, target, ast.unparse(target)))
             }
         return self._fields[cls]
 
     def descendants(self, cls: Symbol) -> list[Symbol]:
         if cls not in self._descendants:
+            heirs, aliases = self._index
+            names = [cls.name.rpartition(".")[2]]
+            for name in names:
+                names += sorted(aliases[name].difference(names))
             children = [
                 child
-                for module in self._heirs.get(cls.name.rpartition(".")[2], ())
+                for module in dict.fromkeys(module for name in names for module in heirs[name])
                 for node in statements(module.tree)
                 if isinstance(node, ast.ClassDef)
                 and cls in self._split_bases(child := class_symbol(module, node))[0]
@@ -125,14 +107,20 @@ class Classes:
         return self._descendants[cls]
 
     @cached_property
-    def _heirs(self) -> dict[str, dict[Module, None]]:
-        """The modules that name each class as a base, found without parsing them all."""
-        heirs: dict[str, dict[Module, None]] = defaultdict(dict)
+    def _index(self) -> tuple[dict[str, list[Module]], dict[str, set[str]]]:
+        """The modules that use each name as a base, and its aliases, found without parsing."""
+        heirs: dict[str, list[Module]] = defaultdict(list)
+        aliases: dict[str, set[str]] = defaultdict(set)
         for package in (self._names.provider, self._names.consumer):
             for module in package.modules.values():
                 for base in re.findall(r"\w+", " ".join(_CLASS_HEADER.findall(module.text))):
-                    heirs[base][module] = None
-        return heirs
+                    heirs[base].append(module)
+                for found in (*_AS.finditer(module.text), *_EQUALS.finditer(module.text)):
+                    start = module.text.rfind("\n", 0, found.start()) + 1
+                    left = re.findall(r"[\w.]+", module.text[start : found.start()]) or [""]
+                    old, new = (left[-1], found[1]) if found.re is _AS else (found[1], left[0])
+                    aliases[old].add(new)
+        return heirs, aliases
 
 
 def class_symbol(module: Module, node: ast.ClassDef) -> Symbol:
@@ -144,6 +132,6 @@ def is_abstract(symbol: Symbol) -> bool:
 
 
 def _may_add(base: str, name: str) -> bool:
-    if base in _FOREIGN_MEMBERS:
-        return name in _FOREIGN_MEMBERS[base]
-    return hasattr(getattr(builtins, base), name) if hasattr(builtins, base) else True
+    members = _FOREIGN_MEMBERS.get(base, f"<{base}>")
+    types = [getattr(builtins, word, None) for word in re.findall(r"<(\w*)>", members)]
+    return name in members.split() or any(kind is None or hasattr(kind, name) for kind in types)

@@ -17,9 +17,9 @@ class Conditions:
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._versions = Versions(survey.names)
-        self._failing = {
-            node for m in survey.mismatches for node, _ in m.module.lineage(m.node) if _raises(m)
-        }
+        self._provider = survey.provider.name
+        raising = [m for m in survey.mismatches if m.kind is not Kind.OVERRIDE]
+        self._failing = {node for m in raising for node, _ in m.module.lineage(m.node)}
 
     def fails(self, block: Iterable[ast.stmt]) -> bool:
         return not self._failing.isdisjoint(block)
@@ -83,10 +83,6 @@ class Conditions:
                     return "try"
         return None
 
-    @property
-    def _provider(self) -> str:
-        return self._survey.provider.name
-
     def _signature_check(
         self, module: Module, test: ast.Compare, needed: bool, use: Mismatch
     ) -> str | None:
@@ -127,6 +123,8 @@ class Conditions:
             block = module.parent(binding.statement)
             if isinstance(block, ast.Try) and binding.statement in (*block.body, *block.orelse):
                 value = binding.value
+                if any(node in block.body for node, _ in module.lineage(test)):
+                    break  # Inside the `try`, the name says nothing of how it ended.
                 if self.fails(block.body):
                     when_set = bool(value.value) if isinstance(value, ast.Constant) else True
                     return "try" if when_set == needed else None
@@ -150,10 +148,6 @@ class Conditions:
 
 def _missing(use: Mismatch) -> str:
     return use.argument or use.symbol.rpartition(".")[2]
-
-
-def _raises(mismatch: Mismatch) -> bool:
-    return mismatch.kind is not Kind.OVERRIDE
 
 
 def _inspected(module: Module, node: ast.expr, depth: int) -> ast.expr | None:

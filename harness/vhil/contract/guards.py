@@ -1,11 +1,12 @@
 """Finds what keeps a mismatch from breaking the consumer, if anything does."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from vhil.contract.conditions import Conditions
 from vhil.contract.findings import Kind, Mismatch
-from vhil.contract.source import Function, Module, last_name, statements, string
+from vhil.contract.source import Function, Module, last_name, statements, string, targets
 from vhil.contract.survey import Survey
 
 _CAUGHT_BY = {
@@ -16,6 +17,9 @@ _CAUGHT_BY = {
     Kind.PATCH: {"AttributeError", "ImportError", "ModuleNotFoundError"},
 }
 _CATCH_ALL = {"Exception", "BaseException"}
+_REPORTING = re.compile(
+    r"(?i)(?:\b|_)(?:log|logger|logging|p?print|warn|warning|warnings|traceback|stderr|exit)(?:\b|_)"
+)
 _MAX_CALLERS = 4
 
 
@@ -89,8 +93,9 @@ class Guards:
         if isinstance(parent, ast.Try) and child in parent.body:
             for handler in parent.handlers:
                 types = getattr(handler.type, "elts", [handler.type])
-                if wanted & {last_name(each) if each else "BaseException" for each in types}:
-                    return _recovers(handler)
+                if caught := wanted & {last_name(t) if t else "BaseException" for t in types}:
+                    meant = caught - _CATCH_ALL or use.kind is Kind.IMPORT
+                    return _recovers(handler) and bool(meant or _falls_back(use, parent, handler))
         return False
 
     def _is_unused_fallback(self, module: Module, child: ast.AST, parent: ast.AST) -> bool:
@@ -186,3 +191,24 @@ def _leaves(block: list[ast.stmt]) -> bool:
 def _recovers(handler: ast.ExceptHandler) -> bool:
     returns = any(isinstance(statement, ast.Return) for statement in statements(handler))
     return returns or not isinstance(handler.body[-1], ast.Raise)
+
+
+def _falls_back(use: Mismatch, attempt: ast.Try, handler: ast.ExceptHandler) -> bool:
+    """False for a handler that reports the error and does nothing in place of the use."""
+    steps = list(statements(handler))
+    if _leaves(attempt.orelse or attempt.body) and not _leaves(handler.body):
+        # What follows the `try` runs only after a failure.
+        around = statements(use.module.parent(attempt) or attempt)
+        steps += [step for step in around if step.lineno > (attempt.end_lineno or 0)]
+    lineage = (node for node, _ in use.module.lineage(use.node) if isinstance(node, ast.stmt))
+    results = {ast.unparse(target) for target in targets(next(lineage))}
+    reported = False
+    for step in steps:
+        value = getattr(step, "value", None)
+        called = [ast.unparse(n.func) for n in ast.walk(value or step) if isinstance(n, ast.Call)]
+        replaces = isinstance(value, ast.Name | ast.Attribute) or (value and set(called) - {"dict"})
+        if handler.name in map(last_name, ast.walk(step)) or _REPORTING.search(" ".join(called)):
+            reported = True
+        elif replaces or results & set(map(ast.unparse, targets(step))):
+            return True
+    return not reported

@@ -166,6 +166,29 @@ def visible(module: Module, node: ast.Name) -> tuple[Scope, list[Binding]]:
     return module.tree, []
 
 
+def is_read_first(module: Module, setting: ast.expr, path: str) -> bool:
+    """Whether the code reads `path` whenever it comes to `setting`, so that it adds nothing."""
+    for child, parent in module.lineage(setting):
+        for block in (getattr(parent, name, ()) for name in ("body", "orelse", "finalbody")):
+            ran = block[: block.index(child) + 1] if type(block) is list and child in block else ()
+            if any(_reads(statement, path) for statement in ran):
+                return True
+    return False
+
+
+def _reads(node: ast.AST, path: str) -> bool:
+    match node:
+        case ast.Attribute(attr=name, ctx=ast.Load()) | ast.AugAssign(ast.Attribute(attr=name)):
+            if path.endswith(name) and ast.unparse(getattr(node, "target", node)) == path:
+                return True
+        case ast.Call(ast.Name("getattr"), [owner, ast.Constant(name)]):
+            return f"{ast.unparse(owner)}.{name}" == path
+        case ast.BoolOp() | ast.IfExp() | ast.Lambda():
+            return False
+    inner = (c for c in ast.iter_child_nodes(node) if not isinstance(c, ast.stmt))
+    return any(_reads(child, path) for child in inner)
+
+
 def is_typing_check(test: ast.expr) -> bool:
     return last_name(test) == "TYPE_CHECKING"
 

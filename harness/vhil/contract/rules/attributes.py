@@ -2,10 +2,11 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
 from vhil.contract.classes import is_abstract
 from vhil.contract.findings import Kind
-from vhil.contract.names import Symbol, visible
+from vhil.contract.names import Symbol, is_read_first, visible
 from vhil.contract.source import Function, Module, last_name, statements, string
 from vhil.contract.survey import Survey
 from vhil.contract.values import Value
@@ -13,10 +14,10 @@ from vhil.contract.values import Value
 
 def check(survey: Survey, module: Module) -> None:
     for node in module.nodes(ast.Attribute):
-        if isinstance(node.ctx, ast.Load):
-            _check_read(survey, module, node, node.value, node.attr)
-        elif isinstance(node.ctx, ast.Store):
+        if isinstance(node.ctx, ast.Store) and not isinstance(module.parent(node), ast.AugAssign):
             _check_setting(survey, module, node)
+        else:
+            _check_read(survey, module, node, node.value, node.attr)
     for call in module.nodes(ast.Call):
         if last_name(call.func) == "getattr" and len(call.args) == 2 and string(call.args[1]):
             _check_read(survey, module, call, call.args[0], string(call.args[1]) or "")
@@ -83,43 +84,42 @@ def _imported_with(module: Module, node: ast.expr) -> bool:
     return any(b.alias and f"{b.alias.name}.".startswith(path) for b in bindings)
 
 
-def _is_layer(survey: Survey, value: Value) -> bool:
-    return value.instance and "Module" in survey.classes.foreign_bases(value.symbol)
-
-
 def _added_later(survey: Survey, owner: ast.expr, values: list[Value], name: str) -> bool:
-    by_name = rf"(setattr|register_\w+|add_module)\([^()]*[\"']{name}[\"']"
     # Layers are given their weights and helpers from outside.
-    if any(_is_layer(survey, value) for value in values) and any(
-        package.matches(name, rf"(?<!self)\.{name} = |{by_name}")
-        for package in (survey.provider, survey.consumer)
+    layer = any(v.instance and "Module" in survey.classes.foreign_bases(v.symbol) for v in values)
+    quoted = rf"\([^()]*[\"']{name}[\"']"
+    registered = rf"(register_\w+|add_module){quoted}"
+    if layer and (
+        survey.provider.matches(name, rf"(?<!self)\.{name} = |setattr{quoted}|{registered}")
+        or survey.consumer.matches(name, registered)
     ):
         return True
     family = {ancestor for value in values for ancestor in survey.classes.mro(value.symbol)}
     for module in survey.consumer.containing(name):
         for other in _owners_set(module, name):
             known = {value.symbol for value in survey.values.provided(module, other)}
-            if known & family or (not known and last_name(other) == last_name(owner) != "self"):
+            alike = layer or (not known and last_name(other) == last_name(owner))
+            if known & family or (alike and last_name(other) != "self"):
                 return True
     return False
 
 
-def _owners_set(module: Module, name: str) -> list[ast.expr]:
+def _owners_set(module: Module, name: str) -> Iterator[ast.expr]:
     """The objects on which the module sets `name`, other than to wrap what was there."""
     if not re.search(rf"\.{name}\b.*=|setattr\(", module.text):
-        return []
+        return
     uses = [node for node in module.nodes(ast.Attribute) if node.attr == name]
-    first_use: dict[str, ast.Attribute] = {}
-    for node in sorted(uses, key=lambda node: (node.lineno, -node.col_offset)):
-        parent = module.parent(node)
-        if isinstance(node.ctx, ast.Store) or getattr(parent, "value", None) is node:
-            first_use.setdefault(ast.unparse(node.value), node)
-    return [node.value for node in first_use.values() if isinstance(node.ctx, ast.Store)] + [
-        call.args[0]
+    saved = [n for n in module.nodes(ast.Assign) if n.value in uses]
+    settings: list[tuple[ast.expr, ast.expr]] = [
+        (call, call.args[0])
         for call in module.nodes(ast.Call)
-        if last_name(call.func) == "setattr" and len(call.args) == 3
-        if string(call.args[1]) == name
+        if last_name(call) == "setattr" and len(call.args) == 3 and string(call.args[1]) == name
     ]
+    for node, owner in settings + [(n, n.value) for n in uses if isinstance(n.ctx, ast.Store)]:
+        path = f"{ast.unparse(owner)}.{name}"
+        kept = any(s.lineno < node.lineno and ast.unparse(s.value) == path for s in saved)
+        if not (kept or is_read_first(module, node, path)):
+            yield owner
 
 
 def _never_implemented(survey: Survey, value: Value, name: str) -> bool:

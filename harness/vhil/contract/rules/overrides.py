@@ -43,9 +43,7 @@ def _check_method(survey: Survey, cls: Symbol, parent: Symbol, method: Function)
         ours, theirs = signatures.of_method(method), signatures.of_method(original.node)
         for gap in differences(survey, StandIn(method, ours, original, theirs, cls)):
             complaint = f"is overridden in `{cls.short_name}` by one that {gap.complaint}"
-            survey.report(
-                Kind.OVERRIDE, cls.module, method, original.name, complaint, gap.argument, gap.guard
-            )
+            survey.report(Kind.OVERRIDE, cls.module, method, original.name, complaint, *gap[1:])
 
 
 def _is_in_protocol(method: Symbol) -> bool:

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vhil.contract import signatures
 from vhil.contract.findings import Kind
@@ -44,17 +44,8 @@ def check(survey: Survey, module: Module) -> None:
             survey.report(kind, module, node, missing, f'does not exist, but "{path}" needs it')
     for patch in _patches(survey, module):
         survey.uses[Kind.PATCH] += 1
-        for problem in _problems(survey, module, patch):
-            symbol = f"{patch.owner.name}.{patch.name}"
-            survey.report(
-                Kind.PATCH,
-                module,
-                patch.node,
-                symbol,
-                problem.complaint,
-                problem.argument,
-                problem.guard,
-            )
+        for gap in _problems(survey, module, patch):
+            survey.report(Kind.PATCH, module, patch.node, f"{patch.owner.name}.{patch.name}", *gap)
 
 
 def _problems(survey: Survey, module: Module, patch: Patch) -> list[Difference]:
@@ -76,7 +67,7 @@ def _problems(survey: Survey, module: Module, patch: Patch) -> list[Difference]:
     ours = signatures.of_function(function, bound=bound)
     theirs = signatures.of_method(original, on_instance=owner.is_class)
     return [
-        replace(gap, complaint=f"is patched with `{function.name}`, which {gap.complaint}")
+        gap._replace(complaint=f"is patched with `{function.name}`, which {gap.complaint}")
         for gap in differences(survey, StandIn(function, ours, found[-1], theirs, owner))
     ]
 

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from vhil.contract import signatures
 from vhil.contract.names import Symbol
@@ -11,8 +11,7 @@ from vhil.contract.source import Function, Module, decorators, last_name, statem
 from vhil.contract.survey import Survey
 
 
-@dataclass(frozen=True)
-class StandIn:
+class StandIn(NamedTuple):
     node: Function
     signature: Signature
     original: Symbol
@@ -21,8 +20,7 @@ class StandIn:
     owner: Symbol
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     complaint: str
     argument: str | None = None
     guard: str | None = None

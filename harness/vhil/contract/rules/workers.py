@@ -7,14 +7,7 @@ from vhil.contract.classes import class_symbol
 from vhil.contract.findings import Kind
 from vhil.contract.names import Symbol
 from vhil.contract.rules.calls import dictionary_keys, report_refusals
-from vhil.contract.source import (
-    Function,
-    Module,
-    last_name,
-    parameters,
-    statements,
-    string,
-)
+from vhil.contract.source import Function, Module, last_name, parameters, statements, string
 from vhil.contract.survey import Survey
 
 _RPC = "collective_rpc"
