@@ -207,7 +207,8 @@ def _falls_back(use: Mismatch, attempt: ast.Try, handler: ast.ExceptHandler) -> 
         value = getattr(step, "value", None)
         called = [ast.unparse(n.func) for n in ast.walk(value or step) if isinstance(n, ast.Call)]
         replaces = isinstance(value, ast.Name | ast.Attribute) or (value and set(called) - {"dict"})
-        if handler.name in map(last_name, ast.walk(step)) or _REPORTING.search(" ".join(called)):
+        named = {last_name(node) for node in ast.walk(step)}
+        if handler.name in named or _REPORTING.search(" ".join(called)):
             reported = True
         elif replaces or results & set(map(ast.unparse, targets(step))):
             return True

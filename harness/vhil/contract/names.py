@@ -181,7 +181,7 @@ def _reads(node: ast.AST, path: str) -> bool:
         case ast.Attribute(attr=name, ctx=ast.Load()) | ast.AugAssign(ast.Attribute(attr=name)):
             if path.endswith(name) and ast.unparse(getattr(node, "target", node)) == path:
                 return True
-        case ast.Call(ast.Name("getattr"), [owner, ast.Constant(name)]):
+        case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name))]):
             return f"{ast.unparse(owner)}.{name}" == path
         case ast.BoolOp() | ast.IfExp() | ast.Lambda():
             return False
