@@ -6,6 +6,14 @@ SERVER_UP = (
 )
 ANSWERED = 'INFO:     127.0.0.1:5000 - "POST /v1/completions HTTP/1.1" 200 OK\n'
 STEPS = "".join(f"(TaskRunner pid=2) step:{step} - actor/entropy:0.2\n" for step in (1, 2, 3))
+WAITING = (
+    "(EngineCore pid=5) INFO 03-01 10:00:00 [shm.py:1] No available shared memory broadcast "
+    "block found in 60 seconds.\n"
+)
+WAKING_FAILS = (
+    "ERROR 03-01 10:00:00 [core.py:1] Invocation of wake_up method failed\n"
+    "ERROR 03-01 10:00:00 [core.py:1] RuntimeError: NPU out of memory.\n"
+)
 TIMEOUT = (
     "[rank0]:[E301 10:10:00.1 ProcessGroupNCCL.cpp:6] [Rank 0] Watchdog caught collective "
     "operation timeout: WorkNCCL(SeqNum=9, OpType=BROADCAST) ran for 600001 milliseconds\n"
@@ -14,6 +22,10 @@ TIMEOUT = (
 
 def prefixed(prefix, text):
     return "".join(prefix + line for line in text.splitlines(keepends=True))
+
+
+def request(what, status=200):
+    return f'INFO:     127.0.0.1:5000 - "{what} HTTP/1.1" {status}\n'
 
 
 def frame(path, function):

@@ -8,10 +8,13 @@ from triage.logs import (
     SERVER_UP,
     STEPS,
     TIMEOUT,
+    WAITING,
+    WAKING_FAILS,
     engine_error,
     main_traceback,
     prefixed,
     ray_failure,
+    request,
     traceback,
 )
 from vhil.triage import triage_text
@@ -36,6 +39,7 @@ KINDS = {
         "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
         "OSError: [Errno 12] Cannot allocate memory",
         "MemoryError",
+        "RuntimeError: can't start new thread",
     ],
     "api-drift": [
         "TypeError: Worker.sleep() got an unexpected keyword argument 'level'",
@@ -54,11 +58,19 @@ KINDS = {
         "torch.distributed.DistStoreError: Timed out after 601 seconds. 3/4 clients joined.",
         "TimeoutError: RPC call to sample_tokens timed out.",
     ],
-    "hardware-fault": ["RuntimeError: CUDA error: uncorrectable ECC error encountered"],
+    "hardware-fault": [
+        "RuntimeError: CUDA error: uncorrectable ECC error encountered",
+        "RuntimeError: ACL stream synchronize failed, error code:507010",
+    ],
     "port-in-use": ["zmq.error.ZMQError: Address already in use (addr='tcp://127.0.0.1:5557')"],
     "shm-or-disk-full": ["OSError: [Errno 122] Disk quota exceeded: 'ckpt/model.pt'"],
     "model-unavailable": ["RuntimeError: Cannot find any model weights with `/models/x`"],
-    "bad-config": ["ValueError: Total number of attention heads (14) must be divisible by 4."],
+    "bad-config": [
+        "ValueError: Total number of attention heads (14) must be divisible by 4.",
+        "AssertionError: Expandable segments are not compatible with memory pool.",
+        "RuntimeError: Tensors allocated with expandable_segments:True cannot be shared",
+        "RuntimeError: Can't swap an already initialized allocator",
+    ],
     "python-error": [
         "AttributeError: 'NoneType' object has no attribute 'shape'",
         "RuntimeError: self.storage_offset() must be divisible by 4 to view Byte as Float",
@@ -66,7 +78,10 @@ KINDS = {
         "widgets.Overheated: nobody has seen this one before",
         "struct.error: unpack requires a buffer of 4 bytes",
     ],
-    "killed": ["RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed."],
+    "killed": [
+        "RuntimeError: DataLoader worker (pid 7) is killed by signal: Killed.",
+        "RuntimeError: Engine process (pid 7) died.",
+    ],
 }
 
 
@@ -98,8 +113,145 @@ INSPECTION = prefixed(
     + traceback("ValueError: a wheel is off"),
 )
 INVALID = "pydantic_core.ValidationError: 1 validation error for ModelConfig\n  Value error, "
+NCCL = "n1:7:9 [0] net.cc:1 NCCL WARN "
+CANN = "[FUNC:Check][FILE:op.cpp][LINE:9]"
 
 CASES = {
+    "status requests follow a failure": (
+        SERVER_UP
+        + traceback("RuntimeError: CUDA out of memory.")
+        + "".join(map(request, ["GET /version", "POST /tokenize", "POST /sleep?level=1"])),
+        "device-oom",
+        "out of memory",
+    ),
+    "streams are opened on an engine that never woke": (
+        SERVER_UP + WAKING_FAILS + ANSWERED * 9,
+        "device-oom",
+        "out of memory",
+    ),
+    "streams are opened after a crash": (
+        SERVER_UP + "Fatal Python error: Segmentation fault\n" + ANSWERED * 9,
+        "killed",
+        "Segmentation",
+    ),
+    "streams are opened after a timeout": (
+        SERVER_UP + TIMEOUT + ANSWERED * 9,
+        "collective-timeout",
+        "Watchdog",
+    ),
+    "a server waits until it is stopped": (
+        SERVER_UP + WAITING * 3 + request("GET /health") + "INFO:     Shutting down\n",
+        "collective-timeout",
+        "No available",
+    ),
+    "a trainer's engine waits until the log ends": (
+        STEPS + WAITING,
+        "collective-timeout",
+        "No available",
+    ),
+    "a wait gives way to a death": (
+        SERVER_UP + WAITING + "ERROR: Worker proc VllmWorker-1 died unexpectedly.\n",
+        "killed",
+        "VllmWorker-1",
+    ),
+    "the devices never come": (
+        "INFO 03-01 10:00:00 [ray.py:1] Waiting for creating a placement group for 70 seconds\n",
+        "bad-config",
+        "placement group",
+    ),
+    "a request fails as one did before": (
+        SERVER_UP
+        + (
+            ANSWERED
+            + prefixed("ERROR: ", traceback("KeyError: 1"))
+            + request("POST /v1/completions", 500)
+        )
+        * 2,
+        "python-error",
+        "KeyError",
+    ),
+    "a second launch fails as the first did": (
+        ("INFO: vLLM API server version 1\n" + traceback("KeyError: 1")) * 2,
+        "python-error",
+        "KeyError",
+    ),
+    "a thread cannot be made": (
+        STEPS + "(W pid=3) OpenBLAS blas_thread_init: pthread_create failed for 9\n" + WORKER_DIED,
+        "host-oom",
+        "pthread_create",
+    ),
+    "a warning explains a wrapper": (
+        NCCL + "Cuda failure 2 'out of memory'\n" + engine_error("RuntimeError: cancelled"),
+        "device-oom",
+        "Cuda failure",
+    ),
+    "a warning explains a timeout": (
+        NCCL + "NET/IB: Got completion from peer 192.0.2.1 with status=5\n" + TIMEOUT,
+        "collective-timeout",
+        "Got completion",
+    ),
+    "an unknown warning explains its library's error": (
+        NCCL + "the ring is square\n" + engine_error("RuntimeError: NCCL error: internal error"),
+        "collective-timeout",
+        "is square",
+    ),
+    "so does one of HCCL's": (
+        "[WARNING] HCCL(9,python3):2025-03-01-10:00:00.1 [link.cc:1] link to rank 3 failed\n"
+        + engine_error("RuntimeError: HCCL function error: HcclAllreduce, error code is 4"),
+        "collective-timeout",
+        "rank 3",
+    ),
+    "but not another library's error": (
+        NCCL + "the ring is square\n" + engine_error("RuntimeError: CUDA error: invalid argument"),
+        "operator-failure",
+        "invalid argument",
+    ),
+    "a compiler speaks below a banner": (
+        main_traceback(
+            "triton.compiler.errors.MLIRCompilationError:\n///---[ERROR][Triton][BEG]---\n"
+            '[Lower] encounters error:\nloc("k.mlir":1:1): error: Failed to run the pipeline\n'
+            'loc("k.mlir":4:2): error: a stride of 0 is not supported'
+        ),
+        "operator-failure",
+        "stride of 0",
+    ),
+    "a compiler's dump parts its reason from the exception": (
+        "LLVM ERROR: no such rounding\n"
+        + "#loc = loc(unknown)\n" * 2
+        + "".join(f"  %{n} = arith.constant\n" for n in range(350))
+        + engine_error("RuntimeError: PassManager::run failed"),
+        "operator-failure",
+        "rounding",
+    ),
+    "the reason is under a headline about tiling": (
+        engine_error(
+            "RuntimeError: call aclnnRope failed, error code is 561002\n"
+            "[PID: 5] 10:00:00.1 Execution_Error(EZ1008): Failed to execute tiling function.\n"
+            f"        the last axis must be 64 or 128.{CANN}\n        Tiling failed.{CANN}"
+        ),
+        "operator-failure",
+        "last axis",
+    ),
+    "the reason is under a headline that points elsewhere": (
+        engine_error(
+            "RuntimeError: The Inner error is reported as above.\n"
+            f"        rtMalloc execute failed, reason=[driver error:out of memory]{CANN}"
+        ),
+        "device-oom",
+        "rtMalloc",
+    ),
+    "an unknown wrapper quotes a traceback": (
+        main_traceback("RuntimeError: The helper gave up. It said:\n")
+        + traceback("ModuleNotFoundError: No module named 'einops'"),
+        "missing-dependency",
+        "einops",
+    ),
+    "an actor fails to import": (
+        ray_failure("RuntimeError: The actor with name W failed to import on the worker.\n")
+        + traceback("ImportError: cannot import name 'Rope'"),
+        "api-drift",
+        "Rope",
+    ),
     "cleanup fails while the cause is handled": (
         traceback("ValueError: bad shape") + HANDLING + main_traceback("OSError: closed"),
         "python-error",

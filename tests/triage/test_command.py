@@ -1,5 +1,7 @@
+import gzip
 import io
 import json
+import random
 import subprocess
 import sys
 
@@ -62,7 +64,68 @@ def test_an_empty_log_is_pointed_out(log, capsys):
     log.write_text("")
 
     assert main(["triage", str(log)]) == 0
-    assert "is empty" in capsys.readouterr().err
+    said = capsys.readouterr()
+    assert "is empty" in said.err
+    assert "No failure" not in said.out
+
+
+NOT_TEXT = {
+    "noise": random.Random(0).randbytes(2000),
+    "program": b"\x7fELF\2\1\1" + b"\0" * 900,
+    "document": b"%PDF-1.4\n1 0 obj\n",
+    "login page": b"\n<!DOCTYPE html>\n<title>Sign in</title>\n",
+    "weights": b'\x10\1\0\0\0\0\0\0{"w":{"dtype":"F32"}}',
+    "packed twice": gzip.compress(gzip.compress(LOG.encode())),
+}
+
+
+@pytest.mark.parametrize("data", NOT_TEXT.values(), ids=NOT_TEXT)
+def test_what_is_not_text_is_refused_by_name(log, capsys, data):
+    log.write_bytes(data)
+
+    assert main(["triage", str(log)]) == 2
+    assert f"{log} is not plain text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"\0" * 99_000 + LOG.encode(), ("显存不足\n" * 99 + LOG).encode("gbk")],
+    ids=["NULs", "GBK"],
+)
+def test_odd_bytes_do_not_stop_a_log_from_being_text(log, capsys, data):
+    log.write_bytes(data)
+
+    assert as_json(capsys, log)["failed"]
+
+
+def test_what_a_folder_holds_besides_logs_is_named(log, tmp_path, capsys):
+    log.write_text(SERVER_UP)
+    (tmp_path / "events.jsonl").write_text(LOG)
+    (tmp_path / "model.pt").write_bytes(b"PK\3\4rest")
+    (tmp_path / "outside").symlink_to(tmp_path.parent)
+    (tmp_path / "session").mkdir()
+    (tmp_path / "latest").symlink_to("session")
+    names = [str(tmp_path / name) for name in ("events.jsonl", "model.pt", "outside")]
+
+    assert as_json(capsys, tmp_path)["unread"] == names
+    assert main(["triage", str(tmp_path)]) == 0
+    said = capsys.readouterr()
+    assert "No failure found" not in said.out
+    assert all(name in said.err for name in names)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("old.zip", b"PK\3\4rest"), ("b.log.1", NOT_TEXT["noise"]), ("stderr", LOG.encode("utf-32"))],
+    ids=["archive", "binary", "UTF-32"],
+)
+def test_a_folder_with_an_unread_log_may_fail_but_not_pass(log, tmp_path, capsys, name, data):
+    (tmp_path / name).write_bytes(data)
+
+    assert as_json(capsys, tmp_path)["unread"] == [str(tmp_path / name)]
+    log.write_text(SERVER_UP)
+    assert main(["triage", str(tmp_path)]) == 2
+    assert name in capsys.readouterr().err
 
 
 def test_a_users_signature_comes_first(log, tmp_path, capsys, monkeypatch):

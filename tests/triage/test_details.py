@@ -91,5 +91,11 @@ def test_a_crash_takes_its_phase_from_the_stack_that_follows():
     assert triage_text(log).phase == "graph-capture"
 
 
+def test_a_device_that_loses_its_heartbeat_is_the_machines_fault():
+    log = engine_error("RuntimeError: NPU function error: 507010\nDevice[3] lost heartbeat.")
+
+    assert (triage_text(log).kind, triage_text(log).blame) == ("hardware-fault", "machine")
+
+
 def test_a_wrapper_alone_is_said_to_be_one():
     assert "not its cause" in triage_text(ENGINE_DEAD).advice

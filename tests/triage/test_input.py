@@ -8,14 +8,22 @@ import json
 import lzma
 import tarfile
 import tracemalloc
+from dataclasses import replace
 
 import pytest
 from xopen import xopen
 
-from triage.logs import ENGINE_DEAD, SERVER_UP, STEPS, engine_error, prefixed, traceback
+from triage.logs import (
+    ENGINE_DEAD,
+    SERVER_UP,
+    STEPS,
+    engine_error,
+    prefixed,
+    ray_failure,
+    traceback,
+)
 from vhil.core.errors import UsageError
 from vhil.triage import lines, scan, triage_files, triage_text
-from vhil.triage.source import logs_in
 
 ERROR = "KeyError: 'größe'"
 LOG = SERVER_UP + engine_error(ERROR, "Worker_TP1")
@@ -70,6 +78,48 @@ def test_however_it_was_saved(tmp_path, data):
     assert (triage.message, triage.line_number, triage.rank) == (ERROR, LINE_NUMBER, 1)
 
 
+VIEWERS = {
+    "cat -n": "{n:>6}\t",
+    "less -N": "{n:>7} ",
+    "grep -n": "{n}:",
+    "grep -rn": "logs/run.log:{n}:",
+    "an editor": "{n}: ",
+    "bat": "{n:>4} │ ",
+    "a quotation": "> ",
+    "a code block": "    ",
+    "a diff": "+",
+    "stern": "vllm-7d9f8-x2k4q server ",
+    "a notebook": "{n}.5s\t{n}\t",
+    "a browser": "Sat, 01 Mar 2025 10:00:{n:02} GMT ",
+    "a cloud console": "INFO 2025-03-01T10:00:{n:02}Z [container: vllm] ",
+    "journalctl": "2025-03-01T10:00:{n:02}+0000 node vllm[77]: ",
+    "a launcher": "(worker1, rank=1, pid=9, ip=192.0.2.1) ",
+}
+PLAIN = {
+    "engine": LOG,
+    "trainer": STEPS + ray_failure("widgets.Overheated: too hot"),
+    "healthy": traceback("ImportError: no kernels")
+    + STEPS
+    + "Exception ignored in: <f>\n"
+    + traceback("TypeError: no"),
+}
+
+
+@pytest.mark.parametrize("viewer", VIEWERS.values(), ids=VIEWERS)
+@pytest.mark.parametrize("log", PLAIN.values(), ids=PLAIN)
+def test_a_viewers_prefix_changes_nothing_but_the_quoted_line(viewer, log):
+    copied = "".join(viewer.format(n=n) + line for n, line in enumerate(log.splitlines(True), 1))
+
+    assert replace(triage_text(copied), line=None) == replace(triage_text(log), line=None)
+
+
+def test_a_json_record_gives_its_level_and_its_traceback():
+    record = {"time": 1, "level": "warning", "message": "no luck", "exc_info": traceback(ERROR)}
+
+    assert not triage_text(json.dumps(record)).failed
+    assert triage_text(json.dumps(record | {"level": "error"})).message == ERROR
+
+
 @pytest.mark.parametrize("name", ["run", "run.log.gz", "run.log.zst"])
 @pytest.mark.parametrize("form", [None, "gz", "bz2", "xz", "zst"])
 def test_content_decides_not_the_name_and_no_program_starts(tmp_path, monkeypatch, name, form):
@@ -94,8 +144,6 @@ def test_an_encoding_that_is_not_read_is_named(tmp_path, encoding):
 
     with pytest.raises(UsageError, match="UTF-32, or UTF-16 with no byte-order mark"):
         triage_files([path])
-    with pytest.raises(UsageError, match="stderr is UTF-32"):
-        logs_in(tmp_path)
 
 
 def test_an_offset_counts_bytes_even_invalid_ones(tmp_path):
@@ -127,6 +175,15 @@ def test_standard_output_can_show_that_the_run_outlived_standard_error(tmp_path)
 
     assert triage_files([errors]).failed
     assert not triage_files([errors, output]).failed
+
+
+def test_errors_in_a_vendors_own_log_do_not_condemn_a_run_that_works(tmp_path):
+    vendors = written(tmp_path, "[ERROR] DRV(9,python3):2025-03-01-10:00:00.1 no\n", "plog-9.log")
+    ours, output = written(tmp_path, "ERROR: no\n", "job.err"), written(tmp_path, STEPS, "job.out")
+
+    assert triage_files([vendors]).failed
+    assert not triage_files([vendors, output]).failed
+    assert triage_files([ours, output]).failed
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,17 @@
 
 import pytest
 
-from triage.logs import ANSWERED, ENGINE_DEAD, SERVER_UP, STEPS, main_traceback, prefixed, traceback
+from triage.logs import (
+    ANSWERED,
+    ENGINE_DEAD,
+    SERVER_UP,
+    STEPS,
+    WAITING,
+    WAKING_FAILS,
+    main_traceback,
+    prefixed,
+    traceback,
+)
 from vhil.triage import Triage, triage_text
 
 SERVING = SERVER_UP + ANSWERED
@@ -13,6 +23,13 @@ TOO_LONG = (
     + 'INFO:     127.0.0.1:5000 - "POST /v1/completions HTTP/1.1" 400 Bad Request\n'
 )
 ACTOR_ERROR = prefixed("(TaskRunner pid=2) ", traceback("ValueError: cannot parse answer 12"))
+WOKE = "INFO 03-01 10:00:09 [executor.py:1] It took 1.5 seconds to wake up.\n"
+
+
+def caught(error, function="check"):
+    logged = "ERROR:root:skipping a sample\n" + traceback(error, "/job/env.py", function)
+    return prefixed("(Agent pid=4) ", logged)
+
 
 # Each is a harmless log, and the part without which the same noise would be a failure.
 CASES = {
@@ -69,6 +86,26 @@ CASES = {
         "INFO 03-01 10:00:00 [log.py:1] prompt: '",
     ),
     "an error that every step prints": (ACTOR_ERROR + STEPS + ACTOR_ERROR, STEPS),
+    "one handler catches all sorts": (
+        caught("KeyError: 1") + STEPS + caught("TimeoutError"),
+        STEPS,
+    ),
+    "Ray prints a repeated error without its frames": (
+        caught("ValueError: no action in the reply: up")
+        + STEPS
+        + "(Agent pid=6) ValueError: no action in the reply: down\n",
+        STEPS,
+    ),
+    "a reward function first fails at the end": (
+        STEPS + caught("KeyError: 1", "compute_score"),
+        "compute_score",
+    ),
+    "a slow request is answered": (SERVER_UP + WAITING * 2 + ANSWERED, ANSWERED),
+    "a second try wakes the engine": (SERVER_UP + WAKING_FAILS + WOKE + ANSWERED, WOKE),
+    "CANN logs an error of its own": (
+        STEPS + "[ERROR] GE(9,python3):2025-03-01-10:00:00.1 [graph.cc:1]9 no session to end\n",
+        STEPS,
+    ),
     "memory runs out and the run goes on": (
         traceback("torch.OutOfMemoryError: CUDA out of memory.") + STEPS,
         STEPS,
@@ -90,6 +127,10 @@ def test_noise_is_not_a_failure_while_its_excuse_stands(log, excuse):
         "WARNING 03-01 10:00:00 [a.py:1] Failed to import from vllm._C with ImportError('x')\n",
         "(raylet) [2025-03-01 10:00:00,1 E 1 1] monitor.cc:1: /tmp/ray is over 95% full\n",
         "INFO 03-01 10:00:00 [shm.py:1] No available shared memory broadcast block found\n",
+        WAITING * 9,
+        "n1:7:9 [0] net.cc:1 NCCL WARN Call to ibv_reg_mr failed\n",
+        "[EVENT] HCCL(9,python3):2025-03-01-10:00:00.1 [op.cc:1] timeout is 1800 s\n",
+        "[ERROR] RUNTIME(9,python3):2025-03-01-10:00:00.1 [api.cc:1]9 GetDevice:ctx is NULL!\n",
         "n1:7:9 [0] NCCL INFO NET/Plugin: libnccl-net.so: cannot open shared object file\n",
         "+ python3 -m train data.truncation=error\n{'truncation': 'error'}\n",
         "========== 3 passed, 1 xfailed in 1.00s ==========\n",

@@ -1,22 +1,20 @@
 """`vhil triage`: the first cause in a log, for a person or as JSON."""
 
 import argparse
-import os
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+from vhil.cli.logs import PIPE, Reader
 from vhil.core.errors import ExitCode, UsageError
 from vhil.core.secrets import redact
 from vhil.core.terminal import print_json
 from vhil.triage import Triage
-from vhil.triage.analyse import analyse, file_blocks
-from vhil.triage.source import Block, logs_in, read_blocks
+from vhil.triage.analyse import analyse
 
 _WIDTH = 100
-_PIPE = "standard input"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,40 +33,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    triage = analyse(_logs(args.logs), args.signatures)
+    reader = Reader()
+    triage = analyse(reader.logs(args.logs), args.signatures)
+    if reader.refusals and not triage.failed:
+        raise UsageError("\n".join(reader.refusals))
     if args.json:
-        print_json(asdict(triage))
+        print_json({**asdict(triage), "unread": reader.unread})
     else:
-        print("\n".join(_report(triage)))
+        print("\n".join(_report(triage) if triage.failed else _all_clear(reader)))
+    for name in reader.unread:
+        print(f"vhil: not read: {_shortened(name, 4096)}", file=sys.stderr)
     return ExitCode.OK
 
 
-def _logs(names: list[str]) -> Iterator[tuple[str | None, Iterable[Block]]]:
-    for name in names:
-        if name == "-":
-            if sys.stdin is None:
-                raise UsageError("standard input is closed. Pipe a log in, or name a file.")
-            yield None, _noting_if_empty(read_blocks(sys.stdin.buffer, _PIPE), _PIPE)
-        elif not name:
-            raise UsageError("the log's name is empty. Name a file, a folder, or - for a pipe.")
-        elif os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises if it may not look)
-            yield from ((str(path), file_blocks(path)) for path in logs_in(Path(name)))
-        else:
-            yield name, _noting_if_empty(file_blocks(Path(name)), name)
-
-
-def _noting_if_empty(blocks: Iterator[Block], name: str) -> Iterator[Block]:
-    if first := next(blocks, None):
-        yield first
-        yield from blocks
+def _all_clear(reader: Reader) -> Iterator[str]:
+    if not reader.read:
+        yield "Nothing was read, so nothing is known of the run."
+    elif reader.unread:
+        yield "The logs that were read show no failure, but some files were not read."
+        yield "If one of those is a log, name it on the command line."
     else:
-        print(f"vhil: {name} is empty, so it says nothing about the run.", file=sys.stderr)
+        yield "No failure found. A hang, or wrong output, may leave no trace in a log."
 
 
 def _report(triage: Triage) -> Iterator[str]:
-    if not triage.failed:
-        yield "No failure found. A hang, or wrong output, may leave no trace in a log."
-        return
     yield f"{triage.kind}: {_shortened(triage.message, 6 * _WIDTH)}"
     others = ", ".join(str(rank) for rank in triage.ranks if rank != triage.rank)
     facts = {
@@ -79,7 +67,7 @@ def _report(triage: Triage) -> Iterator[str]:
     }
     yield ", ".join(f"{name} {value}" for name, value in facts.items() if value is not None)
     yield ""
-    yield f"{_shortened(triage.file or _PIPE, 4096)}:{triage.line_number}"
+    yield f"{_shortened(triage.file or PIPE, 4096)}:{triage.line_number}"
     digits = len(str(triage.context[-1][0]))
     for number, text in triage.context:
         pointer = ">" if number == triage.line_number else " "

@@ -23,16 +23,17 @@ def analyse(
     listed = os.environ.get("VHIL_SIGNATURES", "").split(os.pathsep)
     catalog = load_catalog([*signatures, *(Path(path).expanduser() for path in listed if path)])
     findings: list[Finding] = []
-    finished = False
+    finished = worked = False
     for file, blocks in logs:
         scan = Scan(catalog).read(skim(blocks, catalog))
         finished |= scan.progress.finished_at > 0
         if finding := find_cause(scan, file):
             findings.append(finding)
+        worked |= not finding and scan.progress.worked_at > 0
         if len(findings) > _MOST_FINDINGS:
-            best = first_of(findings, finished)
+            best = first_of(findings, finished, worked)
             del findings[-2 if findings[-1] is best else -1]
-    best = first_of(findings, finished)
+    best = first_of(findings, finished, worked)
     return describe(best, findings) if best else Triage()
 
 

@@ -18,7 +18,7 @@ Kind = Literal[
     "missing-dependency", "driver-mismatch", "collective-timeout", "hardware-fault", "port-in-use",
     "shm-or-disk-full", "model-unavailable", "bad-config", "python-error", "killed",
 ]  # fmt: skip
-Role = Literal["cause", "symptom", "wrapper", "interruption", "hint", "noise"]
+Role = Literal["cause", "symptom", "wrapper", "detail", "wait", "interruption", "hint", "noise"]
 Meaning = Literal[
     "launch", "milestone", "work", "serving", "answered", "refused", "batch-done", "stop", "finish",
     "tick",
@@ -46,15 +46,17 @@ class _Phrased(_Table):
 
 
 class Signature(_Phrased):
+    """docs/triage.md says what each key means."""
+
     kind: Kind = "python-error"
     role: Role = "cause"
     alone: bool = False
-    """Counts on any line, not only in an exception or at the error level."""
+    info: bool = False
     fatal: bool = False
+    disabling: bool = False
     vague: bool = False
-    """The lines around it may say more."""
     doubtful: bool = False
-    """Runs that end well print it too, so it counts only beside other signs of failure."""
+    usual_at_start: bool = False
     asynchronous: bool = False
     blame: Blame | None = None
     advice: str = ""
@@ -87,6 +89,7 @@ class Reference(_Table):
     kinds: dict[Kind, KindDefaults]
     asynchronous: tuple[_Phrase, ...]
     asynchronous_advice: str
+    wrapper_advice: str
     forgiving_frames: tuple[_Phrase, ...]
     operators: tuple[re.Pattern[str], ...]
     ranks: tuple[re.Pattern[str], ...]
@@ -157,6 +160,7 @@ class Catalog:
         self.reference = reference
         self.signatures = Matcher(entry for file in files for entry in file.signature)
         self.alone = Matcher(entry for entry in self.signatures.entries if entry.alone)
+        self.info = Matcher(entry for entry in self.signatures.entries if entry.info)
         self.marks = Matcher(entry for file in files for entry in file.mark)
         self.phases = Matcher(entry for file in files for entry in file.phase)
 

@@ -11,10 +11,6 @@ from vhil.triage.verdict import Finding, neighbours
 
 _REJECTIONS = {"ValueError", "AssertionError", "NotImplementedError", "ValidationError"}
 _HAS_OPERATOR = {"device-memory-fault", "operator-failure", "collective-timeout", "driver-mismatch"}
-_NO_CAUSE = (
-    "This line reports the failure but not its cause. Look in the log of the process that "
-    "died, or in output from before this log begins."
-)
 
 
 def describe(finding: Finding, others: Sequence[Finding]) -> Triage:
@@ -37,7 +33,7 @@ def describe(finding: Finding, others: Sequence[Finding]) -> Triage:
     )
     advice = [(signature and signature.advice) or defaults.advice]
     if stated_by.tier is Tier.WRAPPER and not (signature and signature.advice):
-        advice = [_NO_CAUSE]
+        advice = [reference.wrapper_advice]
     if asynchronous:
         advice.append(reference.asynchronous_advice)
     hints = (hint.signature for hint in finding.scan.hints if hint.signature)

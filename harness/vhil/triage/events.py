@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from vhil.triage.catalog import Catalog, Signature
+from vhil.triage.catalog import Catalog, Kind, Role, Signature
+from vhil.triage.forms import form
 from vhil.triage.lines import Level, Line
 
 _VARYING = re.compile(r"0x[0-9a-f]+|\d+")
@@ -32,6 +33,7 @@ class Event:
     """It ended the main program, or a test."""
     handled: bool = False
     """The program caught it, or only warned of it."""
+    warned: bool = False
     expected: bool = False
     """A run that ends as planned might print it."""
     waiting: bool = False
@@ -52,31 +54,27 @@ class Event:
         return _VARYING.sub("", self.message[:200])
 
     @property
+    def role(self) -> Role:
+        return self.signature.role if self.signature else "cause"
+
+    @property
+    def kind(self) -> Kind:
+        return self.signature.kind if self.signature else "python-error"
+
+    @property
+    def vague(self) -> bool:
+        return self.signature is not None and self.signature.vague
+
+    @property
     def excused(self) -> bool:
         return self.handled or self.expected
 
 
-_NAME = r"(?:[A-Za-z_]\w{0,60}\.){0,9}"
-_ENDING = r"(?:Error|Exception|Interrupt|Exit|Timeout|Expired|Failed|Failure|NotFound|Unsupported)"
-_TAIL = r"(?:\([\w.]{1,80}\))?(?::(?!:)|$)"
-_NAMED = re.compile(rf"{_NAME}((?:[A-Z_]\w{{0,80}}){_ENDING}|Exception|StopIteration){_TAIL}")
-# After frames, any class will do, as will a module's own lower-case `error`.
-_LABEL = "(?:Note|Warning|Hint|Prompt|Output|Explanation|Solution|Reason):"
-_AFTER_FRAMES = re.compile(rf"(?!{_LABEL}){_NAME}(_?[A-Z][a-z]\w{{1,80}}|(?<=\.)\w{{2,80}}){_TAIL}")
-_EMBEDDED = re.compile(r"(?:Error|Exception)(?:\(\w{1,80}\))?: ")
-_GLUED = re.compile(rf"{_EMBEDDED.pattern}|(?<=Assertion)Error$")
-_EMBEDDED_NAME = re.compile(r"(?:[a-z_]\w*\.)*([A-Z]\w+(?:Error|Exception))$")
+_NAMED, _AFTER_FRAMES = form("exceptions"), form("exceptions_after_frames")
+_EMBEDDED, _EMBEDDED_NAME = form("embedded_exceptions"), form("embedded_names")
+_GLUED = form("embedded_exceptions", "bare_assertions")
 _PYTEST = re.compile(r"E {3,}")
-# A native abort, a compiler or a command-line parser.
-_NATIVE = re.compile(
-    r"(?:Unhandled exception: \S{1,200} )?what\(\): |(?:LLVM|fatal|FATAL) (?:ERROR|error)\b"
-    r"|(?!srun|slurmstepd)[\w./:-]{1,200}(?: [\w.-]{1,40}){0,3}: (?:fatal )?error: "
-    r"|thread '[^']{1,80}'.{0,20} panicked|.{0,200}\bCheck failed: "
-    r"|\S{1,200}: .{1,600}Assertion [`']"
-)
-_SHELL = re.compile(
-    r"\S{1,200}: line \d+: |(?:srun|slurmstepd\S{0,60}): error: |/\S{1,99}/python\S*: "
-)
+_NATIVE, _SHELL, _WARNS = form("native_errors"), form("shell_errors"), form("warnings")
 _SOURCE = ("raise ", "assert ", "return ", "logger.", "print(")
 
 
@@ -85,7 +83,8 @@ def recognise(line: Line, catalog: Catalog, in_traceback: bool = False) -> Event
         event.handled = line.level in (Level.INFO, Level.WARNING)
         return sign(event, catalog.signatures.match(event.message))
     if line.level is Level.INFO:
-        return None
+        signature = catalog.info.match(line.body)
+        return sign(Event(line, line.body, Tier.COMPLAINT), signature) if signature else None
     if in_traceback and (line.indent > 2 or line.body.startswith(_SOURCE)):
         return None
 
@@ -98,7 +97,9 @@ def recognise(line: Line, catalog: Catalog, in_traceback: bool = False) -> Event
     event = sign(Event(line, body, Tier.CAUSE if native else Tier.COMPLAINT), signature)
     if signature and not (signature.alone or native) and event.tier is Tier.CAUSE:
         event.tier = Tier.COMPLAINT
-    event.handled = not event.fatal and (warning or "Warning: " in body[:200])
+    event.warned = not event.fatal and (warning or bool(_WARNS.search(body, 0, 200)))
+    aside = event.role == "detail" and line.level is not Level.ERROR
+    event.handled = aside or (event.warned and event.role != "wait")
     return event
 
 
@@ -131,5 +132,6 @@ def sign(event: Event, signature: Signature | None) -> Event:
     if signature:
         event.signature = signature
         event.fatal |= signature.fatal
-        event.tier = _TIERS.get(signature.role, Tier.WRAPPER)
+        if signature.role not in ("detail", "wait"):
+            event.tier = _TIERS.get(signature.role, Tier.WRAPPER)
     return event

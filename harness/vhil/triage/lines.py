@@ -2,9 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+
+from vhil.triage.forms import form
 
 
 class Level(IntEnum):
@@ -29,74 +32,70 @@ class Line:
         return self.text[: len(self.text) - len(self.body)]
 
 
-_LONGEST = 4000
-# Colours also turn up with the escape byte lost, or spelt out by a pager or syslog.
-_ESCAPES = re.compile(
-    r"\x1b[\]_][^\x07\x1b]{0,200}(?:\x07|\x1b\\)|(?:\x1b|\^\[|#033|␛|\ufffd)\[[0-9;?]{0,20}[A-Za-z]"
-    r"|\[\d{1,2}(?:;\d{1,3}){0,4}m|[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff\u200b]"
-)
-_TAG = r"\([A-Za-z][\w .:=-]{0,80}? pid=\d+(?:, ip=[^)\s]{1,50})?\)"
-_CLOCK = r"\d\d:\d\d:\d\d(?:[.,:]\d{1,9}){0,2}(?:Z| ?[+-]\d\d:?\d\d)?"
-_DATE = r"(?:(?:\d{4}[-/])?\d\d[-/]\d\d|[A-Z][a-z]{2} [ \d]?\d)"
-_LEVEL = r"DEBUG|INFO|NOTICE|WARNING|WARN|ERROR|CRITICAL|FATAL"
-_PREFIXES = (
-    rf"(?P<process>{_TAG}|\((?:pid=\d+|raylet|gcs_server|autoscaler)[^)]{{0,60}}\)"
-    r"|\[(?:rank|default) ?\d+\]:?|\[\d+,\d+\]<std(?:out|err)>:|\[pod/[^\]]{1,200}\])",
-    rf"(?P<level>{_LEVEL})(?::[\w.]{{1,80}}:(?!\d\d:)|:|\b(?![.=_'\"]))",
-    rf"\[ ?(?P<boxed>{_LEVEL}) *\]:?",
-    rf"\[?(?P<letter>[IWEF])\d{{3,4}} {_CLOCK}[^\]]{{0,200}}\]",
-    rf"\[{_DATE}[ T]{_CLOCK}:? (?P<stamped>[DIWECF]|{_LEVEL})\b[^\]]{{0,80}}\]",
-    r"\S{1,100}:\d+:\d+ \[\d+\] (?:\S{1,100}:\d+ )?[A-Z]{2,8} (?P<library>INFO|WARN)",
-    rf"(?:{_DATE}[ T_-])?{_CLOCK}:?",
-    r"\[(?![Ee]rr(?:or|no)|PID: )[^\[\]]{1,100}\]:?",
-    r"[\w./-]{1,100}\.(?:py|cc|cpp):\d+(?:\]|:| --)",
-    r"(?:[-|>]{1,2}|\d\d[OE]\+?|std(?:out|err) \||[a-z][\w.-]{0,60}[-_]\d{1,3} +\|)(?= |$)|\^C",
-    r"[\w.]{1,100}:[\w<>]{1,60}:\d+(?= [-|] )",
-    rf"[\w.]{{1,60}}(?= - (?:{_LEVEL}) -)",
-)
-_PREFIX = re.compile(rf"[ \t]*(?:{'|'.join(_PREFIXES)})")
-# What a container runner, a cluster launcher or CI puts first on every line.
-_RUNNER = re.compile(
-    r"(?P<name>[a-z][\w.-]{0,60} +\|| {0,3}\d{1,4}:|[a-z\d][\w.-]{0,40}\d:)(?= |$)"
-    r"|##\[\w+\]"
-    rf"|{_DATE} {_CLOCK} \S{{1,60}} [\w.-]{{1,40}}\[\d+\]:"
-    r"|[^\t]{1,99}\t[^\t]{1,99}\t(?=\d{4}-)"
-    rf"|\S{{20,40}} std(?:out|err) [FP]"
-)
-_GLUED = re.compile(rf"{_TAG}|\[rank\d+\]:|(?:ERROR|WARNING|INFO) \d\d-\d\d \d\d:\d\d:\d\d")
-_LEVELS = {"D": Level.INFO, "I": Level.INFO, "N": Level.INFO, "W": Level.WARNING}
+_LONGEST, _SAMPLE, _MOST_SHAPES = 4000, 100, 32
+_ESCAPES, _RUNNER, _GLUED = form("escapes"), form("runners"), form("starts")
+_PREFIX, _START = form("prefixes", after=r"[ \t]*"), form("starts", "other_starts")
+_LEVELS = (Level.INFO, form("info_levels")), (Level.WARNING, form("warning_levels"))
+_LEVEL, _TEXT = form("level_keys"), form("text_keys")
 
 
-def parse(number: int, raw: str) -> Iterator[Line]:
+def parse(number: int, raw: str, margin: re.Pattern[str] = _RUNNER) -> Iterator[Line]:
     """One line of a file may hold several: progress bars redraw, and writers collide."""
-    for piece in _unwrap(raw).split("\r"):
-        text = _ESCAPES.sub("", piece).replace("\xa0", " ").rstrip()
+    for text in _pieces(raw):
         while text:
-            line, text = _first_line(number, text)
+            line, text = _first_line(number, text, margin)
             if line.body.strip("^~"):
                 yield line
 
 
-def _unwrap(raw: str) -> str:
-    """The text of a container's JSON log record."""
-    if raw.startswith('{"log":"'):
-        try:
-            return str(json.loads(raw)["log"]).replace("\n", "\r")
-        except (ValueError, RecursionError):
-            pass
-    return raw
+def margin_of(raws: Sequence[str]) -> re.Pattern[str]:
+    """What a viewer put before each line, learnt from what precedes the stack's own prefixes."""
+    texts = [text for raw in raws[:_SAMPLE] for text in _pieces(raw)[:1] if text]
+    starts = [found for text in texts if (found := _START.search(text, 0, 400))]
+    heads = [(s, _first_line(0, s.string[: s.start()] + "x", _RUNNER)[0]) for s in starts]
+    # A launcher's labels repeat, and line numbers do not.
+    numbered = len({head.process for _, head in heads}) == len(heads)
+    shapes = {
+        _shape(head.text[:-1])
+        for start, head in heads
+        if head.body != "x"
+        or head.indent > 1
+        or (numbered and head.process.strip(" :").isdigit())
+        or (head.level and not start["header"])
+    }
+    margin = re.compile("|".join(sorted(shapes, key=len, reverse=True)[:_MOST_SHAPES]))
+    fits = shapes and sum(bool(margin.match(text)) for text in texts) > 0.7 * len(texts)
+    return margin if fits else _RUNNER
 
 
-def _first_line(number: int, text: str) -> tuple[Line, str]:
-    runner = _RUNNER.match(text)
+def _shape(head: str) -> str:
+    words = (re.sub(r"\d+", r"\\d+", re.escape(word)) for word in head.split())
+    # Only the viewer's own padding goes, since a traceback's indents mean something.
+    padding = rf"\s{{0,{len(head) - len(head.rstrip())}}}"
+    return (r"\s*" if head.strip() else "") + r"\s+".join(words) + padding
+
+
+def _pieces(raw: str) -> list[str]:
+    if raw.startswith('{"'):
+        with suppress(ValueError, RecursionError):
+            record = json.loads(raw).items()
+            level = "".join(f"{value} ".upper() for key, value in record if _LEVEL.fullmatch(key))
+            text = "\n".join(str(value) for key, value in record if _TEXT.fullmatch(key))
+            raw = "\r".join(level + part for part in text.split("\n")) if text else raw
+    return [_ESCAPES.sub("", piece).replace("\xa0", " ").rstrip() for piece in raw.split("\r")]
+
+
+def _first_line(number: int, text: str, margin: re.Pattern[str]) -> tuple[Line, str]:
+    runner = margin.match(text)
     end, level = (runner.end() if runner else 0), Level.NONE
-    process = (runner and runner["name"]) or ""
+    process = (runner and runner.groupdict().get("name")) or ""
     while end < _LONGEST and (prefix := _PREFIX.match(text, end)):
         end = prefix.end()
         if prefix.lastgroup == "process":
             process += prefix["process"].rstrip(":")
         elif prefix.lastgroup:
-            level = _LEVELS.get(prefix[prefix.lastgroup][0], Level.ERROR)
+            word = prefix[prefix.lastgroup]
+            level = next((known for known, words in _LEVELS if words.match(word)), Level.ERROR)
 
     stop = min(len(text), end + _LONGEST)
     if level is Level.INFO and "rompt" in text:

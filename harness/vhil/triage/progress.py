@@ -20,15 +20,21 @@ class Progress:
         """The life at which each began."""
         self.finished_at = 0
         """The last line that said so, or 0."""
+        self.worked_at = 0
         self.phase: str | None = None
         self._catalog = catalog
         self._state: Meaning = "launch"
+        self._disabled = False
         self._seen: set[Meaning] = set()
         self._said: set[str] = set()
 
+    @property
+    def under_way(self) -> bool:
+        return bool(self._seen - {"launch", "milestone"})
+
     def skip(self) -> None:
         """A long stretch was passed over, so whatever was ending has ended."""
-        self._state = "work"
+        self._state, self._disabled = "work", False
 
     def note(self, line: Line, quiet: bool) -> None:
         """`quiet`: the line is no part of any error's text."""
@@ -43,6 +49,12 @@ class Progress:
         # A refused request is routine only for a server that answers others.
         if means == "tick" or (means == "refused" and "answered" not in self._seen):
             return
+        # A streamed answer's status is sent before the engine has done anything.
+        self._disabled &= means in ("answered", "refused", "stop")
+        if self._disabled and means != "stop":
+            return
+        if means in ("work", "answered", "batch-done"):
+            self.worked_at = line.number
         if means == "launch":
             self.launches.append(self.life)
             self.phase = None
@@ -74,7 +86,9 @@ class Progress:
         """Whether a run that is going, or ending, as planned might print this."""
         signature = event.signature
         served = bool(self._seen & {"serving", "answered"})
-        if signature and signature.role == "interruption":
+        if signature and not event.handled:
+            self._disabled |= event.fatal or signature.disabling or signature.asynchronous
+        if event.role == "interruption":
             if served or self._state in ("batch-done", "stop", "finish"):
                 self._state = "stop"
             return self._state == "stop"
@@ -82,15 +96,15 @@ class Progress:
             return True
         if event.uncaught:
             return served and self._state == "stop" and event.tier < Tier.CAUSE
-        if signature and not signature.vague and self._catalog.is_severe(signature):
+        if not event.vague and self._catalog.is_severe(signature):
             return False
         if self._state == "batch-done":
             if event.fatal:
                 # A script that has benchmarked a server may end it with any signal.
-                return served and signature is not None and signature.kind == "killed"
+                return served and event.kind == "killed"
             return not (event.frames and event.tier is Tier.CAUSE)
         if event.tier is Tier.COMPLAINT and event.line.level is Level.NONE and signature is None:
-            return bool(self._seen - {"launch", "milestone"})
+            return self.under_way
         return self._state in ("stop", "finish") and not self._is_new_work(event)
 
     def _is_new_work(self, event: Event) -> bool:

@@ -1,13 +1,13 @@
 """Reads a log process by process, and collects its events."""
 
-import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from vhil.triage.catalog import Catalog, holds
 from vhil.triage.events import Event, Tier, recognise, sign
-from vhil.triage.lines import Level, Line, parse
+from vhil.triage.forms import form
+from vhil.triage.lines import Level, Line, margin_of, parse
 from vhil.triage.progress import WORK, Progress
 from vhil.triage.source import Block
 from vhil.triage.tracebacks import Tracebacks
@@ -16,9 +16,7 @@ _DETAIL_LINES = 60
 # A run of one short line is padding, and slow to read.
 _SHORT_LINE = 30
 _MOST_EVENTS, _MOST_PROCESSES, _MOST_HINTS = 1000, 500, 100
-# The message goes on in the next line.
-_UNFINISHED = re.compile(r"^[\w.]+:$|validation errors? for \S+$")
-_RECOVERY = re.compile(r"(?i)falling back|fall ?back to|\bretrying\b|will retry|continuing with")
+_UNFINISHED, _RECOVERY = form("unfinished"), form("recoveries")
 
 
 @dataclass
@@ -45,14 +43,15 @@ class Scan:
                 self.progress.skip()
                 after_gap = True
                 continue
-            previous = None
-            for index, raw in enumerate(block.data.decode(errors="replace").split("\n")):
+            raws = block.data.decode(errors="replace").split("\n")
+            previous, margin = None, margin_of(raws)
+            for index, raw in enumerate(raws):
                 if not raw or (raw == previous and len(raw) < _SHORT_LINE):
                     continue
                 previous = raw
                 if index == 0 and block.continued and level is Level.INFO and "\r" not in raw:
                     continue
-                for line in parse(block.first_line + index, raw):
+                for line in parse(block.first_line + index, raw, margin):
                     level = line.level
                     self._take(line, after_gap)
             after_gap = False
@@ -98,25 +97,25 @@ class Scan:
     def _record(self, event: Event, process: _Process) -> None:
         if event.exception:
             process.tracebacks.close(event)
-            event.handled |= self._is_forgiven(event)
+            if self._is_forgiven(event):
+                event.handled = True
+                for headline in process.collecting[-1:]:
+                    leads = headline.after[0].body.startswith("Traceback")
+                    headline.handled |= leads and headline.tier is Tier.COMPLAINT
         elif event.fatal and event.tier is Tier.WRAPPER:
             process.tracebacks.doom(event.line)
-        role = event.signature.role if event.signature else "cause"
+        role, progress = event.role, self.progress
         if role == "hint" and len(self.hints) < _MOST_HINTS:
             self.hints.append(event)
-        if role in ("hint", "noise"):
+        usual = event.signature and event.signature.usual_at_start and not progress.under_way
+        if usual or role in ("hint", "noise"):
             return
-        progress = self.progress
         event.expected |= progress.expects(event)
-        event.life, event.launch, event.phase = (
-            progress.life,
-            len(progress.launches),
-            progress.phase,
-        )
-        if event.signature and event.signature.kind == "collective-timeout" and role == "symptom":
+        event.life, event.launch = progress.life, len(progress.launches)
+        event.phase, event.before = progress.phase, list(process.recent)
+        if event.kind == "collective-timeout" and role == "symptom" and not event.exception:
             for headline in process.collecting:
-                headline.waiting |= _is_detail_of(event, headline)
-        event.before = list(process.recent)
+                headline.waiting |= headline.vague and len(headline.after) <= 6
         if len(self.events) >= _MOST_EVENTS:
             self._forget()
         self.events.append(event)
@@ -139,11 +138,6 @@ class Scan:
 
 def _sort_of(event: Event) -> object:
     return id(event.signature), event.exception, event.fatal, event.excused
-
-
-def _is_detail_of(event: Event, headline: Event) -> bool:
-    vague = headline.signature is not None and headline.signature.vague
-    return vague and not event.exception and len(headline.after) <= 6
 
 
 def _recovers(line: Line, event: Event) -> bool:

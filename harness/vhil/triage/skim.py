@@ -16,14 +16,7 @@ _MOST_SHAPES = 200_000
 # Lines that differ only in numbers and ids have one shape.
 _VARYING = b"0123456789abcdef"
 _EXCEPTION_ALARMS = (b"Error", b"Exception")
-_NATIVE_ALARMS = (
-    ": error: ",
-    "fatal error",
-    "llvm error",
-    "what(): ",
-    "check failed: ",
-    " panicked",
-)
+_NATIVE_ALARMS = ": error: ", "fatal error", "llvm error", "what(): ", "check failed: ", " panicked"
 
 
 def skim(blocks: Iterable[Block], catalog: Catalog) -> Iterator[Block | None]:
@@ -90,7 +83,7 @@ class _Sentry:
     def _is_news(self, raw: bytes) -> bool:
         for line in parse(0, raw.decode(errors="replace")):
             event = recognise(line, self._catalog)
-            if event is None or (event.signature and event.signature.role == "noise"):
+            if event is None or event.role == "noise":
                 continue
             sort = (id(event.signature), None if event.signature else event.exception)
             self._sorts[sort] += 1

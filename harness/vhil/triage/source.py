@@ -1,11 +1,9 @@
 """Turns a log, however it was saved, into blocks of whole UTF-8 lines."""
 
 import io
-import os
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
-from pathlib import Path
+from itertools import chain, dropwhile
 from typing import IO, Any, NamedTuple
 
 import webencodings
@@ -13,6 +11,7 @@ from xopen import xopen
 
 from vhil.core.errors import UsageError
 from vhil.core.reading import refuse_wide
+from vhil.triage.forms import form
 
 BLOCK_BYTES = 32 * 1024
 # A line longer than a block is cut, and the pieces overlap so that no message is lost at a cut.
@@ -20,21 +19,15 @@ _OVERLAP = 512
 # Read as text, an archive of several files would pass for a log with no failure.
 _ARCHIVE = re.compile(rb"PK\x03\x04|7z\xbc\xaf|.{257}ustar[\0 ]", re.DOTALL)
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
-_LOG_SUFFIXES = {".log", ".out", ".err", ".txt", *_COMPRESSED_SUFFIXES}
 # xopen takes a file that is cut off within its signature for plain text.
 _SIGNATURE_BYTES = 6
-_OTHER_SUFFIXES = {
-    ".py",
-    ".sh",
-    ".md",
-    ".html",
-    ".xml",
-    ".json",
-    ".jsonl",
-    ".toml",
-    ".yaml",
-    ".yml",
-}
+# Compressed or random bytes have one run of these in eleven characters, and text next to none.
+_CONTROLS = re.compile(r"[\0-\6\x0e-\x1a\x1c-\x1f]+")
+_DOCUMENT = form("documents")
+
+
+class NotText(UsageError):
+    """An archive, a binary or a document."""
 
 
 class Block(NamedTuple):
@@ -44,25 +37,13 @@ class Block(NamedTuple):
     """It begins inside a line that an earlier block began."""
 
 
-def logs_in(folder: Path) -> list[Path]:
-    paths = sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names)
-    if logs := [path for path in paths if path.is_file() and _is_log(path)]:
-        return logs
-    raise UsageError(f"found no log in {folder}. Name a log file, or a folder that holds one.")
-
-
-def _is_log(path: Path) -> bool:
-    if path.suffix in _OTHER_SUFFIXES or ".tar" in path.suffixes:
-        return False
-    if path.suffix in _LOG_SUFFIXES:
-        return True
-    try:
-        with path.open("rb") as file:
-            head = webencodings.decode(file.read(1024), "utf-8")[0]
-    except OSError:
-        return False
-    refuse_wide(head, str(path))
-    return "\0" not in head
+def text_only(blocks: Iterable[Block], name: str) -> Iterator[Block]:
+    """Leaves out a blank beginning, such as the NULs that log rotation leaves."""
+    for index, block in enumerate(dropwhile(lambda b: not b.data.strip(b"\0 \t\r\n"), blocks)):
+        head = "" if index else block.data.decode(errors="replace")
+        if _DOCUMENT.match(head) or len(_CONTROLS.findall(head)) > 1 + len(head.lstrip("\0")) / 25:
+            raise NotText(f"{name} is not plain text. Save or export the log as text.")
+        yield block
 
 
 def read_blocks(stream: IO[bytes], name: str, offset: int = 0) -> Iterator[Block]:
@@ -103,7 +84,7 @@ def _decompressed(stream: IO[bytes], name: str) -> Iterator[bytes]:
         with xopen(source, "rb", threads=0) as log:
             chunk = log.read(BLOCK_BYTES)
             if _ARCHIVE.match(chunk):
-                raise UsageError(f"{name} is a zip, 7z or tar archive. Unpack it first.")
+                raise NotText(f"{name} is a zip, 7z or tar archive. Unpack it first.")
             while chunk:
                 yield chunk
                 chunk = log.read(BLOCK_BYTES)

@@ -1,21 +1,15 @@
 """Follows one process's Python tracebacks, and ties each exception to its frames and its chain."""
 
-import re
 from dataclasses import dataclass, field
 
 from vhil.triage.events import Event, Tier
+from vhil.triage.forms import form
 from vhil.triage.lines import Level, Line
 
-_FRAME = re.compile(r'File "([^"]{1,400})", line \d+(?:, in (\S+))?')
-_PYTEST_FRAME = re.compile(r"(\S{1,400}\.py):\d+: in (\S+)$")
-_RICH_FRAME = re.compile(r"│ (\S{1,400}\.py):\d+ in (\S+)")
+_FRAME, _PYTEST_FRAME, _RICH_FRAME = form("frames"), form("pytest_frames"), form("rich_frames")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _IGNORED = ("Exception ignored ", "Error in atexit.", "--- Logging error ---")
-_STACK = re.compile(r"vllm|verl|torch|ray/|hydra")
-_ENGINE = re.compile(r"/vllm/(?:v1|engine|entrypoints|executor|worker)/")
-_LIBRARY = re.compile(
-    r"-packages/|/vllm(?:_\w+)?/(?:vllm\w*|v1|model_executor)/|/verl/(?:utils|workers|models)/"
-)
+_STACK, _ENGINE, _LIBRARY = form("stack_files"), form("engine_files"), form("library_files")
 _MOST_FRAMES = 200
 # After this many lines with no frame, a traceback counts as cut off.
 _PATIENCE = 15
@@ -56,6 +50,8 @@ class Tracebacks:
         if header or frames:
             if line.number <= self._doomed_until:
                 self._doomed_until = line.number + 200
+            if (last := self._last) and not self._chained and _quotes(last, line):
+                last.tier = Tier.WRAPPER
             # Ray goes on from its wrapper to the remote frames with no new header.
             self._frames, self._outer_frames = self._frames or self._outer_frames, []
             self._frames += [f"{path} in {function}" for path, function in frames]
@@ -87,6 +83,12 @@ class Tracebacks:
         self._outer_frames = list(event.frames) if event.tier is Tier.WRAPPER else []
         self._frames, self._lines_left, self._last = [], 0, event
         self._chained = self._ignored = False
+
+
+def _quotes(event: Event, frame: Line) -> bool:
+    """Whether the traceback is the rest of the exception's message, as in `It failed with:`."""
+    introduces = event.signature is None and " " in event.message and event.message.endswith(":")
+    return introduces and frame.number - event.line.number <= 4
 
 
 def _judge_by_outermost_frame(event: Event) -> None:

@@ -35,10 +35,16 @@ def find_cause(scan: Scan, file: str | None) -> Finding | None:
             event.uncaught |= raised.uncaught
             event.handled = event.expected = False
     live = [event for event in scan.events if not event.excused]
-    routine = {e.shape for e in live if _is_ordinary_print(scan, e) and _outlived(scan, e)}
+    survived = (e for e in live if e.line.number < scan.progress.worked_at and _outlived(scan, e))
+    routine = {site for event in survived for site in _sites(event)}
     for event in live:
-        event.handled = _is_ordinary_print(scan, event) and event.shape in routine
-    standing = [event for event in live if not event.handled and not _outlived(scan, event)]
+        # A run that has outlived an ordinary error may be trusted to outlive it again.
+        grave = event.fatal or event.uncaught or scan.catalog.is_severe(event.signature)
+        ending = event.tier is Tier.WRAPPER or event.kind in ("killed", "collective-timeout")
+        if _sites(event) & routine and not (grave or ending):
+            # A logged exception may yet be what a failed request or a wrapper stands for.
+            event.expected, event.handled = True, not (event.exception and event.line.level)
+    standing = [event for event in live if not event.excused and not _outlived(scan, event)]
     if not standing:
         return None
     end = next((e for e in standing if e.fatal or e.uncaught), standing[0])
@@ -54,9 +60,10 @@ def find_cause(scan: Scan, file: str | None) -> Finding | None:
     return Finding(scan, event, _most_specific(scan, event), end.fatal or end.uncaught, file)
 
 
-def first_of(findings: Sequence[Finding], finished: bool) -> Finding | None:
-    """Among the files of one run. `finished`: one of them saw the run to its end."""
+def first_of(findings: Sequence[Finding], finished: bool, worked: bool) -> Finding | None:
+    """Among the files of one run, one of which may have `finished`, or `worked` with no failure."""
     findings = [f for f in findings if f.certain or f.scan.progress.finished_at or not finished]
+    findings = [f for f in findings if not (worked and f.event.role == "detail" and not f.certain)]
     if not findings:
         return None
     best = max(_weight(f.scan, f.event) for f in findings)
@@ -64,18 +71,15 @@ def first_of(findings: Sequence[Finding], finished: bool) -> Finding | None:
     return tied[_earliest(list(tied))]
 
 
-def _is_ordinary_print(scan: Scan, event: Event) -> bool:
-    """Whether a run that has outlived it once may be trusted to outlive it again."""
-    grave = event.fatal or event.uncaught or scan.catalog.is_severe(event.signature)
-    return not grave and event.tier is Tier.CAUSE and event.line.level is Level.NONE
+def _sites(event: Event) -> set[str]:
+    """What stays the same from one sample to the next: the opening words, and who caught it."""
+    return {event.shape[:28], *(frame for frame in event.frames[:1] if "_bootstrap" not in frame)}
 
 
 def _clearest_of_chain(scan: Scan, root: Event) -> Event:
     best, event = root, root.raised_next
     while event:
-        kind = best.signature.kind if best.signature else "python-error"
-        same_kind = event.signature is not None and event.signature.kind == kind
-        clearer = same_kind and scan.catalog.reference.kinds[kind].last_word
+        clearer = event.kind == best.kind and scan.catalog.reference.kinds[best.kind].last_word
         if event.tier >= best.tier and (clearer or best.exception in _CONTROL_FLOW):
             best = event
         event = event.raised_next
@@ -86,9 +90,10 @@ def _stamina(event: Event) -> float:
     """How much healthy output must follow an event to show that the run went on."""
     if event.fatal or event.uncaught or (event.signature and event.signature.asynchronous):
         return 5 * WORK
-    if event.signature and event.signature.kind == "killed":
+    if event.kind == "killed":
         return 3 * WORK  # Figures for the work before a death may be printed after it.
-    return WORK if event.exception or event.tier >= Tier.SYMPTOM else WORK / 5
+    slight = event.tier < Tier.SYMPTOM and not event.exception and event.role != "wait"
+    return WORK / 5 if slight else WORK
 
 
 def _outlived(scan: Scan, event: Event) -> bool:
@@ -116,9 +121,9 @@ def _less_aftermath(scan: Scan, events: Sequence[Event]) -> Iterator[Event]:
             continue
         yield event
         reported |= event.exception is not None
-        if signature and signature.role == "symptom" and not signature.vague:
-            killed |= signature.kind == "killed" and signature.fatal
-            if process and signature.kind == "collective-timeout":
+        if signature and event.role == "symptom" and not event.vague:
+            killed |= event.kind == "killed" and signature.fatal
+            if process and event.kind == "collective-timeout":
                 gave_up.add(process)
 
 
@@ -128,7 +133,7 @@ def _weight(scan: Scan, event: Event) -> tuple[int, bool]:
     if event.tier is Tier.CAUSE:
         return event.tier, event.fatal or event.uncaught or scan.catalog.is_severe(event.signature)
     if event.tier is Tier.SYMPTOM:
-        return event.tier, not (event.signature and event.signature.vague)
+        return event.tier, not event.vague
     if event.tier is Tier.COMPLAINT:
         return event.tier, event.signature is not None
     return event.tier, event.exception is not None
@@ -153,23 +158,24 @@ def _seconds(event: Event) -> float:
 
 
 def _most_specific(scan: Scan, event: Event) -> Event:
-    """Signatures are listed from the most telling down, so the first listed wins."""
-    if not (event.signature and event.signature.vague):
-        return event
+    """A cause says more than its effect. Otherwise the signature that is listed first wins."""
     order = {id(entry): index for index, entry in enumerate(scan.catalog.signatures.entries)}
-    return min([event, *_details(scan, event)], key=lambda detail: order[id(detail.signature)])
+    details = [other for other in neighbours(scan, event) if _explains(scan, other, event)]
+    causes = [other for other in details if event.tier < other.tier == Tier.CAUSE]
+    return min(causes or [event, *details], key=lambda e: order.get(id(e.signature), len(order)))
 
 
-def _details(scan: Scan, event: Event) -> Iterator[Event]:
-    for other in neighbours(scan, event):
-        signature = other.signature
-        if not (signature and other.tier >= Tier.SYMPTOM) or (other.handled and other.frames):
-            continue
-        if signature.kind == "killed" and event.tier is Tier.CAUSE:
-            continue
-        own = other.line in event.after and not other.frames and signature.alone
-        if own or scan.catalog.is_severe(signature):
-            yield other
+def _explains(scan: Scan, other: Event, event: Event) -> bool:
+    if other.role == "detail":
+        return event.vague and other.kind == event.kind
+    if not other.signature or other.tier < Tier.SYMPTOM or (other.handled and other.frames):
+        return False
+    if other.warned and other.tier is Tier.CAUSE and (event.vague or event.tier < Tier.CAUSE):
+        return True
+    if not event.vague or (other.kind == "killed" and event.tier is Tier.CAUSE):
+        return False
+    own = other.line in event.after and not other.frames and other.signature.alone
+    return own or scan.catalog.is_severe(other.signature)
 
 
 def neighbours(scan: Scan, event: Event) -> Iterator[Event]:
