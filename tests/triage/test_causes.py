@@ -26,6 +26,7 @@ KINDS = {
     ],
     "operator-failure": [
         "RuntimeError: call aclnnSwiGlu failed, detail:EZ1001: dtype is not supported",
+        "RuntimeError: The current operator cat does not support this format.",
         "RuntimeError: CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling `cublasGemmEx(h)`",
         "RuntimeError: ACL stream synchronize failed, error code:507035",
         "triton.runtime.errors.OutOfResources: out of resource: shared memory",
@@ -239,6 +240,11 @@ CASES = {
         ),
         "device-oom",
         "rtMalloc",
+    ),
+    "an excerpt begins inside CANN's reasons": (
+        prefixed("ERROR: ", f"no device type{CANN}\nrtSetDevice failed, reason=[device id error]"),
+        "bad-config",
+        "device id",
     ),
     "an unknown wrapper quotes a traceback": (
         main_traceback("RuntimeError: The helper gave up. It said:\n")

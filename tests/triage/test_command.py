@@ -103,9 +103,10 @@ def test_what_a_folder_holds_besides_logs_is_named(log, tmp_path, capsys):
     (tmp_path / "events.jsonl").write_text(LOG)
     (tmp_path / "model.pt").write_bytes(b"PK\3\4rest")
     (tmp_path / "outside").symlink_to(tmp_path.parent)
+    (tmp_path / "stale").symlink_to("gone")
     (tmp_path / "session").mkdir()
     (tmp_path / "latest").symlink_to("session")
-    names = [str(tmp_path / name) for name in ("events.jsonl", "model.pt", "outside")]
+    names = [str(tmp_path / name) for name in ("events.jsonl", "model.pt", "outside", "stale")]
 
     assert as_json(capsys, tmp_path)["unread"] == names
     assert main(["triage", str(tmp_path)]) == 0

@@ -60,7 +60,7 @@ class Reader:
 
     def _found(self, path: Path) -> Iterator[Block]:
         name = str(path)
-        special = os.path.exists(name) and not os.path.isfile(name)  # noqa: PTH110, PTH113
+        special = os.path.lexists(name) and not os.path.isfile(name)  # noqa: PTH113
         if special or _OTHER_FILE.search(name):
             self.unread.append(name)
             return

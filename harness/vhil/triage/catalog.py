@@ -117,12 +117,13 @@ def holds(text: str, phrase: str) -> bool:
     return True
 
 
-def _as_tree(words: Sequence[str]) -> str:
+@cache
+def _as_tree(*words: str) -> str:
     """A pattern for any of the words. Shared beginnings are tried once, which is much faster."""
     if not all(words):
         return ""
     branches = [
-        re.escape(first) + _as_tree([word[1:] for word in group])
+        re.escape(first) + _as_tree(*(word[1:] for word in group))
         for first, group in groupby(sorted(words), key=lambda word: word[0])
     ]
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
@@ -141,7 +142,7 @@ class Matcher(Generic[Entry]):
         for index, entry in enumerate(self.entries):
             for phrase in entry.phrases:
                 self.keys.setdefault(key_of(phrase), []).append((index, phrase))
-        self._any_key = re.compile(_as_tree([key[:_GATE_CHARACTERS] for key in self.keys]))
+        self._any_key = re.compile(_as_tree(*(key[:_GATE_CHARACTERS] for key in self.keys)))
 
     def match(self, text: str) -> Entry | None:
         text = text.lower()
