@@ -164,7 +164,9 @@ def drafter_skips_a_collective() -> None:
     """A rank whose request is too long to draft for leaves the others waiting (vllm#44185)."""
 
     def sample(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
-        with mock.patch.object(worker.model_runner.drafter, "dummy_run", side_effect=lambda **_: witness()):
+        with mock.patch.object(
+            worker.model_runner.drafter, "dummy_run", side_effect=lambda **_: witness()
+        ):
             return original(*args, **kwargs)
 
     def change(worker: Any) -> None:

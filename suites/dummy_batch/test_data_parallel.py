@@ -1,5 +1,6 @@
 """Idle data-parallel ranks run dummy batches, to keep the busy ones' collectives whole."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -38,11 +39,11 @@ SETUPS = {
         EXPERT_GRAPHS,
         [TWO, needs("graphs", "expert_parallel", "sparse_attention")],
     ),
-    "dp2-drafter": ("mtp", MTP, [TWO]),
+    "dp2-drafter": ("mtp", MTP, [TWO, nightly]),
     "dp2-ep-drafter-graphs": ("mtp", MTP | DEFAULT_GRAPHS, EP_GRAPHS),
     "dp2-recurrent": ("recurrent", {}, [TWO, nightly, needs("bfloat16")]),
     "dp2-ep-recurrent-graphs": ("recurrent", EXPERT_GRAPHS, [*EP_GRAPHS, needs("bfloat16")]),
-    "dp2-block_fp8": ("block_fp8", {}, [TWO, needs("block_fp8")]),
+    "dp2-block_fp8": ("block_fp8", {}, [TWO, nightly, needs("block_fp8")]),
     "dp2-ep-block_fp8-graphs": ("block_fp8", EXPERT_GRAPHS, [*EP_GRAPHS, needs("block_fp8")]),
     "dp2-ep-w8a8-graphs": ("w8a8", ON_ASCEND, [TWO, needs("graphs", "expert_parallel", "w8a8")]),
     "dp2-ep-mxfp8-graphs": ("mxfp8", ON_ASCEND, [*EP_GRAPHS, needs("mxfp8")]),
@@ -57,8 +58,14 @@ SETUPS = {
 }
 
 
-def setups(*left_out):
-    chosen = [pytest.param(name, marks=SETUPS[name][2]) for name in SETUPS if name not in left_out]
+def setups(*left_out, premerge=()):
+    chosen = [
+        pytest.param(
+            name, marks=[each for each in marks if each != nightly or name not in premerge]
+        )
+        for name, (_, _, marks) in SETUPS.items()
+        if name not in left_out
+    ]
     return pytest.mark.parametrize("setup", chosen)
 
 
@@ -136,7 +143,7 @@ def test_uneven_loads(ranks):
     ranks.assert_all_match()
 
 
-@setups("dp2-stock")
+@setups("dp2-stock", premerge=("dp2-drafter", "dp2-block_fp8"))
 def test_request_reaches_the_length_limit(ranks):
     longest = prompts(1, length=MAX_LENGTH - 8)
 
@@ -164,6 +171,28 @@ def test_idle_after_a_prefill(ranks):
         ranks.serve(prompts(1, seed=rank), [(rank + 1) % ranks.count])
 
     ranks.assert_all_match()
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        pytest.param(name, marks=[*SETUPS[name][2], nightly])
+        for name in SETUPS
+        if "recurrent" in name
+    ],
+)
+def test_pause_keeps_a_request(ranks, target):
+    """Until all ranks have agreed to pause, each runs dummy batches beside its own requests."""
+    waiting = ranks.engine.submit(prompts(1)[0], 8 * TOKENS, rank=0)
+    deadline = time.monotonic() + target.profile.limits.call_seconds
+    while ranks.engine.activity()[0].batch_sizes != {1}:
+        assert time.monotonic() < deadline, "the request never began to decode"
+
+    ranks.engine.pause("keep", clear_cache=False)
+    ranks.engine.resume()
+
+    assert ranks.engine.activity()[0].dummy_batches, "no dummy batch ran beside the request"
+    assert_matches([waiting()], ranks.expected, label="a paused request")
 
 
 @pytest.mark.cpu  # Where there are graphs, uneven loads are padded for real.

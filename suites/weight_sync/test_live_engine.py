@@ -3,6 +3,7 @@
 import pytest
 
 from vhil import (
+    Mismatch,
     assert_differs,
     assert_matches,
     assert_ran_as,
@@ -166,13 +167,21 @@ def test_experts_that_have_moved_take_new_weights(start_engine, trainer, models,
     role, options, _ = CONDITIONS[name]
     old, new = models.get(role), models.get(role, seed=1)
     engine = start_engine(old, **options)
-    at_start = engine.weights()
+    at_start = engine.on_ranks(workloads.expert_placement)
     assert_matches(engine.generate(PROMPTS, 24), reference(old), label="the balancing engine")
-    assert engine.weights() != at_start, "the load balancer moved no expert"
+    assert engine.on_ranks(workloads.expert_placement) != at_start, "no expert has moved"
 
     trainer(new).sync_to(engine)
 
-    assert_matches(engine.generate(PROMPTS, 24), reference(new), label="the synced engine")
+    synced, outputs = engine.weights(), engine.generate(PROMPTS, 24)
+    try:
+        assert_matches(outputs, reference(new), label="the synced engine")
+    except Mismatch as mismatch:
+        engine.close()
+        # Naming that one fault lets a profile list it, and so excuse no other.
+        if synced == start_engine(new, **options).weights():
+            raise Mismatch("the sync put each expert where it was before it moved") from mismatch
+        raise
 
 
 def test_cached_prefix_does_not_outlive_a_sync(start_engine, trainer, models, reference, record):

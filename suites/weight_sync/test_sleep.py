@@ -110,13 +110,15 @@ def test_balancing_outlives_sleep(start_engine, trainer, models, reference, leve
     role, options, _ = CONDITIONS[name]
     new = models.get(role, seed=1)
     engine = start_engine(models.get(role), enable_sleep_mode=True, **options)
+    at_start = engine.on_ranks(workloads.expert_placement)
 
     engine.sleep(level)
     wake_as_verl_does(engine, trainer(new))
 
-    synced = engine.weights()
+    woken = engine.on_ranks(workloads.expert_placement)
+    assert_same_tensors(woken, at_start, "the load balancer's maps after waking")
     assert_matches(engine.generate(PROMPTS, 24), reference(new), label="the woken engine")
-    assert engine.weights() != synced, "the load balancer moved no expert"
+    assert engine.on_ranks(workloads.expert_placement) != at_start, "no expert has moved"
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.devices(2))])

@@ -6,7 +6,8 @@ from vhil import ChildRaised, assert_matches, prompts
 
 ORDERS = {
     "sync-while-asleep": "sleep-1 sync",
-    "each-call-twice": "wake sleep-1 sleep-1 wake-weights wake-weights sync wake pause pause sync",
+    "each-call-twice": "wake sleep-1 sleep-1 wake-weights wake-weights sync pause pause sync",
+    "all-woken-after-a-part": "sleep-1 wake-weights wake",
     "sync-while-deeply-asleep": "sleep-2 sync",
     "sync-with-only-the-cache-awake": "sleep-1 wake-kv_cache sync",
     "cache-woken-first": "sleep-2 wake-kv_cache wake-weights sync",
@@ -44,7 +45,8 @@ def test_call_is_refused_or_right(start_engine, trainer, models, reference, targ
             sender.close()
 
     record.evidence(refused=refused)
-    engine.wake()
+    engine.wake("weights")
+    engine.wake("kv_cache")
     engine.resume()
     if holds is None:
         sender.sync_to(engine)

@@ -144,6 +144,13 @@ def tensor_addresses(worker: Any) -> dict[str, str]:
     return {name: hex(tensor.data_ptr()) for name, tensor in model_of(worker).named_parameters()}
 
 
+def expert_placement(worker: Any) -> dict[str, str]:
+    """The load balancer's maps, which are none of the model's tensors."""
+    [state] = member(member(worker.model_runner, "eplb_state"), "model_states").values()
+    names = "physical_to_logical_map", "logical_to_physical_map", "logical_replica_count"
+    return {name: digest(member(state, name)) for name in names}
+
+
 def watch_sleep(worker: Any) -> None:
     """Notes a pass over sleeping memory, and wakes that first: a device's fault would say less."""
     asleep: set[str] = set()

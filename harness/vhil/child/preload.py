@@ -12,6 +12,7 @@ TRANSFORMERS = (
 ENGINE = (
     "vllm.engine.arg_utils",
     "vllm.v1.engine.async_llm",
+    "vllm.v1.core.sched.scheduler",
     "vllm.v1.worker.gpu_worker",
     "vllm.model_executor.models.registry",
     "vllm.model_executor.models.qwen2",

@@ -1,17 +1,20 @@
 """verl's own Hydra configuration, with what vhil needs and a test's settings laid over it."""
 
-import copy
-import functools
+import hashlib
+import os
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import hydra
+import omegaconf
 import verl
 from omegaconf import OmegaConf
 
 from vhil.child.context import current
 from vhil.core.attach import missing
+from vhil.core.locations import cache_dir
 
 _SHORT_FOR_ACTOR_ROLLOUT_REF = ("actor", "model", "ref", "rollout")
 
@@ -19,7 +22,7 @@ _SHORT_FOR_ACTOR_ROLLOUT_REF = ("actor", "model", "ref", "rollout")
 def verl_config(model: Path | str, settings: Mapping[str, Any]) -> Any:
     """As in Hydra, a `+` marks a key that verl's files leave out."""
     context = current()
-    config = copy.deepcopy(_composed(tuple(context.worker.training_overrides())))
+    config = _composed(context.worker.training_overrides())
     ours = {
         "model.path": str(model),
         # verl's default needs flash-attn, which not every device has.
@@ -51,8 +54,18 @@ def _has(config: Any, key: str) -> bool:
     return OmegaConf.is_dict(section) and name in [*section.keys()]
 
 
-@functools.cache
-def _composed(overrides: tuple[str, ...]) -> Any:
+def _composed(overrides: list[str]) -> Any:
+    """Hydra takes over half a second, so its result is kept for as long as its input stays."""
     folder = Path(verl.__file__).parent / "trainer" / "config"
+    files = [(str(file.relative_to(folder)), file.read_bytes()) for file in folder.rglob("*.yaml")]
+    recipe = repr((sorted(files), overrides, hydra.__version__, omegaconf.__version__))
+    kept = cache_dir() / "verl-configs" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
+    if kept.exists():
+        return pickle.loads(kept.read_bytes())
     with hydra.initialize_config_dir(str(folder), version_base=None):
-        return hydra.compose("ppo_trainer", list(overrides))
+        config = hydra.compose("ppo_trainer", overrides)
+    kept.parent.mkdir(exist_ok=True)
+    draft = kept.with_suffix(f".{os.getpid()}")
+    draft.write_bytes(pickle.dumps(config))
+    draft.replace(kept)
+    return config

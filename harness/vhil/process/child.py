@@ -67,6 +67,7 @@ class Child:
         self._keeper: psutil.Process | None = None
         self._workers: list[psutil.Process] = []
         self._doing = ""
+        self._calls_hosted = False
         self._death: Died | Flooded | None = None
         self._last_words_until = 0.0
 
@@ -121,6 +122,7 @@ class Child:
         self._doing = (request if isinstance(request, Call) else request.call).name.rpartition(".")[
             2
         ]
+        self._calls_hosted = isinstance(request, OnHosted)
         if self.closed:
             raise ChildCrashed(f"{self.name} was used after it had ended", self.log)
         # A child that stops halfway through a large message must not stop the supervisor.
@@ -230,7 +232,13 @@ def gather(calls: Sequence[tuple[Child, Request]], timeout: float) -> list[Any]:
         while busy:
             wait([child._channel for child in busy], _POLL_SECONDS)
             for child in list(busy):
-                if reply := child._reply():
+                try:
+                    reply = child._reply()
+                except ChildRaised:
+                    if child._calls_hosted:  # What it hosts may only have refused this one call.
+                        busy.remove(child)
+                    raise
+                if reply:
                     results[child] = reply.value
                     busy.remove(child)
                 else:

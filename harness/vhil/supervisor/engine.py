@@ -16,6 +16,7 @@ from vhil.core.generation import Completion, Generation, Prompt
 from vhil.core.module_comparison import Image, Recording
 from vhil.core.secrets import remember
 from vhil.process.child import Child
+from vhil.process.failures import ChildRaised
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.fit import (
     blaming_the_profile,
@@ -293,4 +294,9 @@ class Engine:
         self, method: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R:
         __tracebackhide__ = True
-        return self.child.call_hosted(self._supervisor.limits.call_seconds, method, *args, **kwargs)
+        seconds = self._supervisor.limits.call_seconds
+        try:
+            return self.child.call_hosted(seconds, method, *args, **kwargs)
+        except ChildRaised:
+            self.retire()
+            raise

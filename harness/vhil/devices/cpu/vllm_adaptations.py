@@ -13,6 +13,7 @@ ENVIRONMENT = {
     "NUMBA_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+_SPIN_SECONDS, _LOOK_AGAIN_MS = 0.0002, 5
 ADAPTATIONS = {
     f"{__name__}:keep_weights_unpacked": (
         "vLLM packs linear and expert weights and frees the originals, so they cannot be reloaded"
@@ -28,6 +29,9 @@ ADAPTATIONS = {
     ),
     f"{__name__}:honour_cache_size": (
         "older CPU builds of vLLM take half the host's memory, whatever kv_cache_memory_bytes says"
+    ),
+    f"{__name__}:wait_without_spinning": (
+        "vLLM's processes spin for a second after each message, on the cores that its ranks need"
     ),
     f"{__name__}:waive_preloading": (
         "older CPU builds of vLLM refuse to start without tcmalloc and Intel OpenMP in LD_PRELOAD"
@@ -85,6 +89,9 @@ def all_gatherv(self: Any, input_: Any, dim: int = 0, sizes: list[int] | None = 
     if isinstance(input_, list):
         return [all_gatherv(self, tensor, dim, sizes) for tensor in input_]
     sizes = sizes or [input_.shape[dim]] * self.world_size
+    if input_.is_floating_point() and input_.itemsize == 1:  # gloo cannot add these.
+        as_bytes = input_.view(hook("torch:uint8"))
+        return all_gatherv(self, as_bytes, dim, sizes).view(input_.dtype)
     whole = input_.new_zeros((*input_.shape[:dim], sum(sizes), *input_.shape[dim + 1 :]))
     whole.split(sizes, dim)[self.rank_in_group].copy_(input_)
     return self.all_reduce(whole)
@@ -121,6 +128,21 @@ def honour_cache_size() -> None:
             return determine(self)
 
         module.CPUWorker.determine_available_memory = determine_available_memory
+
+
+def wait_without_spinning() -> None:
+    @after_import("vllm.distributed.device_communicators.shm_broadcast")
+    def patch(module: Any) -> None:
+        if not hasattr(module, "SpinCondition"):
+            return
+        wait = member(module.SpinCondition, "wait")
+
+        def wait_briefly(self: Any, timeout_ms: int | None = None) -> None:
+            self.busy_loop_s = _SPIN_SECONDS
+            # The socket that wakes a reader drops a signal that closely follows another.
+            wait(self, _LOOK_AGAIN_MS)
+
+        module.SpinCondition.wait = wait_briefly
 
 
 def waive_preloading() -> None:

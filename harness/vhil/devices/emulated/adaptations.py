@@ -142,6 +142,12 @@ def emulate_attention() -> None:
     _supply("vllm.v1.attention.backends.mla.triton_mla", "mla", "decode_attention_fwd")
     _supply("vllm.v1.attention.backends.mla.triton_mla", "mla", "_compute_num_kv_splits")
 
+    @after_import("vllm.config.compilation")
+    def between_graphs(module: Any) -> None:
+        """A piecewise graph ends at the GPU's gated delta net, so it must at the CPU's too."""
+        config = member(module, "CompilationConfig")
+        member(config, "_attention_ops").append("vllm::cpu_gdn_attention_core")
+
     @after_import("vllm._custom_ops")
     def rotary(module: Any) -> None:
         from vhil.devices.emulated.mla import for_strided_heads

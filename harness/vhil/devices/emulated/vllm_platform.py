@@ -27,6 +27,9 @@ class EmulatedPlatform(_CpuPlatform):
             vllm_config.parallel_config.worker_cls = f"{__package__}.vllm_worker.EmulatedVllmWorker"
         # There is no NCCL.
         vllm_config.parallel_config.eplb_config.communicator = "torch_gloo"
+        # Their kernels, and the passes themselves, are a GPU build's alone.
+        passes = vllm_config.compilation_config.pass_config
+        passes.fuse_norm_quant = passes.fuse_act_quant = False
         sections = [(getattr(vllm_config, name), keys) for name, keys in _AS_ASKED.items()]
         asked = [(part, key, getattr(part, key)) for part, keys in sections for key in keys]
         super().check_and_update_config(vllm_config)
