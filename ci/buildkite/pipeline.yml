@@ -79,5 +79,8 @@ steps:
       if [ -f reports/gate/summary.md ]; then
         buildkite-agent annotate --context vhil < reports/gate/summary.md
       fi
+      if [ "${VHIL_TIER:-premerge}" = nightly ]; then
+        VHIL_CI_LINK="$$BUILDKITE_BUILD_URL" .vhil/scripts/ci-notify || status=$$((status ? status : 1))
+      fi
       exit "$$status"
     artifact_paths: reports/gate/**/*

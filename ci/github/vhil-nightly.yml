@@ -113,6 +113,13 @@ jobs:
         run: .vhil/scripts/ci-gate nightly cuda ascend
         env:
           VHIL_CI_OUTCOMES: ${{ needs.run.result }}
+          VHIL_CI_NIGHTS: ${{ vars.VHIL_CI_NIGHTS || 30 }}
+      - name: Tell someone if anything is new
+        if: ${{ !cancelled() }}
+        run: .vhil/scripts/ci-notify
+        env:
+          VHIL_CI_WEBHOOK: ${{ secrets.VHIL_CI_WEBHOOK }}
+          VHIL_CI_LINK: ${{ github.server_url }}/${{ github.repository }}/actions/runs/${{ github.run_id }}
       - name: Keep these attempts for a re-run
         uses: actions/cache/save@v4
         if: always() && steps.verdict.outcome != 'success'

@@ -80,6 +80,8 @@ vhil-gate:
     - pip install ./.vhil
     - export VHIL_CI_OUTCOMES="$(cat reports/outcomes/"$CI_PIPELINE_ID"-* || echo unknown)"
   script: .vhil/scripts/ci-gate "$VHIL_TIER" cuda ascend
+  after_script:
+    - if [ "$VHIL_TIER" = nightly ]; then VHIL_CI_LINK=$CI_JOB_URL .vhil/scripts/ci-notify; fi
   artifacts:
     when: always
     paths: [reports/gate]

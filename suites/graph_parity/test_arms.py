@@ -39,7 +39,11 @@ CONDITIONS = {
     "recurrent": ("recurrent", {}, [nightly, needs("bfloat16")]),
     "drafter-tp2": ("mtp", {**MTP, "tensor_parallel": 2}, [two, nightly]),
     # On Ascend each layer's piece of each size takes a stream, and there are only so many.
-    "deep-tp2": ("deep", {**AS_VLLM_CAPTURES, "tensor_parallel": 2}, [two, nightly]),
+    "deep-tp2": (
+        "deep",
+        {**AS_VLLM_CAPTURES, "tensor_parallel": 2, "kv_cache_mb": 512},
+        [two, nightly],
+    ),
 }
 
 

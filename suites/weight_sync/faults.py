@@ -354,7 +354,10 @@ def sync_silently_skipped() -> None:
 
 
 @fault(
-    "S1", f"{_SLEEP}[2-ep2]", r"tensors differ.*expert_map", needs=("deep_sleep", "expert_parallel")
+    "S1",
+    f"{_SLEEP}[2-ep2]",
+    r"tensors differ.*expert_map|IndexError: index \d+ is out of bounds",
+    needs=("deep_sleep", "expert_parallel"),
 )
 def expert_map_lost_in_sleep() -> None:
     """Sleep at level 2 keeps every buffer but the maps of which experts a rank holds."""

@@ -22,7 +22,7 @@ def parameter(name):
     return pytest.param(name, marks=marks + [pytest.mark.nightly] * (name not in PREMERGE))
 
 
-@pytest.mark.parametrize("order", map(parameter, ORDERS))
+@pytest.mark.parametrize("order", [parameter(name) for name in ORDERS])
 def test_call_is_refused_or_right(start_engine, trainer, models, reference, target, record, order):
     holds, new = models.dense(), models.dense(seed=1)
     engine = start_engine(holds, enable_sleep_mode="sleep" in target.capabilities)

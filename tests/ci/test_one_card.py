@@ -1,6 +1,7 @@
 """The three jobs cover the core suites and their faults, each once."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -57,8 +58,10 @@ def test_what_sharing_skips_is_run_alone(one_card, tmp_path):
     collect = [sys.executable, "-m", "pytest", "suites", "--co", "-q", "-k", alone[-1]]
     listed = subprocess.run(collect, cwd=ROOT, capture_output=True, text=True).stdout
     chosen = {line.partition("[")[0] for line in listed.splitlines() if "::" in line}
-    sources = "".join(path.read_text() for path in ROOT.glob("suites/*/test_*.py"))
-    assert len(chosen) == sources.count('"exclusive"')
+    sources = [path.read_text() for path in ROOT.glob("suites/*/test_*.py")]
+    whole = [text for text in sources if re.search('^pytestmark.*"exclusive"', text, re.M)]
+    marks = [text.count("def test_" if text in whole else '"exclusive"') for text in sources]
+    assert len(chosen) == sum(marks)
     [proved] = calls(tmp_path, "prove")
     theirs = {name for name, f in FAULTS.items() if shown_test(f).partition("[")[0] in chosen}
     assert theirs == set(proved) & set(FAULTS)

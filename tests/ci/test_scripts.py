@@ -142,10 +142,10 @@ def test_a_nightly_is_the_next_ones_baseline():
     done = script("ci-gate", "nightly", "cpu")
 
     assert done.returncode == 0
-    assert "1 test fixed" in done.stdout
+    assert "cpu: fixed in" in done.stdout
 
 
-def test_the_history_keeps_seven_nights_without_logs_and_all_that_is_not_its_own():
+def test_the_history_keeps_its_nights_without_logs_and_all_that_is_not_its_own():
     nights = [Path(f"reports/history/night-{y}0101T000000.000000000") for y in range(2001, 2010)]
     mine = Path("reports/history/night-0-golden")
     for folder in (mine, *nights):
@@ -153,11 +153,25 @@ def test_the_history_keeps_seven_nights_without_logs_and_all_that_is_not_its_own
     (nights[0] / "notes.txt").touch()
     (write_run(Path("reports/ci/job"), [result()]) / "engine.log").touch()
 
-    script("ci-gate", "nightly", "cpu")
+    script("ci-gate", "nightly", "cpu", VHIL_CI_NIGHTS="7")
 
     *kept, tonight = sorted(Path("reports/history").iterdir())
     assert kept == [mine, nights[0], *nights[3:]]
     assert sorted(path.name for path in tonight.glob("job/cpu/*")) == ["results.jsonl", "run.json"]
+
+
+def test_the_nights_before_a_lasting_change_are_kept():
+    install_vhil(REAL)
+    for day, megabytes in enumerate([400, 400, 1600, 1600, 1600, 1600], start=1):
+        got = {"held": {"value": megabytes, "kind": "memory", "unit": "MB"}}
+        info = {"started": f"2026-01-0{day}T01:00:00Z", "fail_on_worse": ["held"]}
+        write_run(Path("reports/ci/job"), [result(measurements=got)], **info)
+
+        done = script("ci-gate", "nightly", "cpu", VHIL_CI_NIGHTS="2")
+
+    assert done.returncode == 1
+    assert "held went from 400 to 1,600 MB" in done.stdout
+    assert script("ci-gate", "nightly", "cpu", VHIL_CI_NIGHTS="0").returncode == 2
 
 
 def run_job(outcome, status=0, **env):

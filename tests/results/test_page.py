@@ -36,7 +36,8 @@ def browse(out, dark=False):
 
 @pytest.mark.parametrize("dark", [False, True])
 def test_it_reads_well_in_light_and_dark_by_keyboard_and_on_a_phone(tmp_path, gate, dark):
-    write_run(tmp_path / "old", [result(measurements={"error": Measurement(value=0.001)})])
+    then, now = (result("c", measurements={"error": Measurement(value=n)}) for n in (0.001, 0.5))
+    write_run(tmp_path / "old", [result(), then])
     mismatch = result(
         outcome="failed",
         rerun="vhil run weight_sync",
@@ -46,11 +47,11 @@ def test_it_reads_well_in_light_and_dark_by_keyboard_and_on_a_phone(tmp_path, ga
     )
     hung = Attempt(outcome="failed", cause=Cause(kind="hang", line="rank 1 hung"))
     others = [result(o, o, suite="device") for o in ("infra", "known", "skipped", "not-run")]
-    write_run(tmp_path / "now", [mismatch, result("b", earlier_attempts=[hung]), *others])
+    write_run(tmp_path / "now", [mismatch, result("b", earlier_attempts=[hung]), now, *others])
 
     page = browse(gate("now", "--baseline", "old").out, dark)
 
-    assert page["heading"].endswith("Failed")
+    assert page["heading"].endswith("Failed, 2026-01-09, 3 got worse")
     assert (page["paper"] < 0.5) == dark
     assert page["contrast"] >= 4.5
     assert (page["outOfReach"], page["deadAnchors"], page["spills"]) == (0, 0, False)

@@ -10,11 +10,10 @@ from vhil.bisect import building
 from vhil.bisect.git import GitError, clone, git, own_variables
 from vhil.bisect.history import Span, Stack, Unusable
 from vhil.core.errors import UsageError
+from vhil.core.packages import CHECKOUTS
 from vhil.core.records import Package
 from vhil.releases.workspace import discard, renew
 from vhil.results.folder import writing
-
-MODULES = ("vllm_ascend", "vllm", "verl")
 
 
 def resolve(checkout: Path, name: str) -> str | None:
@@ -156,7 +155,7 @@ class Commits:
         )
 
     def _find_module(self) -> str:
-        for module in MODULES:
+        for module in CHECKOUTS:
             if git(self._checkout, "ls-files", "--", f"{module}/__init__.py"):
                 return module
         raise UsageError(

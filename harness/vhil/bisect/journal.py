@@ -14,10 +14,10 @@ from pydantic import BaseModel, ValidationError
 
 from vhil.core.errors import UsageError
 from vhil.core.locations import cache_dir
-from vhil.core.records import Cause
+from vhil.core.records import Cause, Measurement
 from vhil.results.folder import encode, write_file, writing
 
-Purpose = Literal["end", "search", "confirm", "cherry-pick"]
+Purpose = Literal["measure", "end", "search", "confirm", "cherry-pick"]
 _FILE = "bisect.json"
 _LOCK = ".lock"
 _SUMMARY = "summary.md"
@@ -43,6 +43,8 @@ class Trial(BaseModel):
     folder: str = ""
     """Its run folder, by name."""
     ran: bool = True
+    measured: Measurement | None = None
+    """In a search on a measurement."""
 
 
 class _Stored(BaseModel):

@@ -1,27 +1,26 @@
-"""From a good and a bad run folder, says what changed and proposes what to bisect."""
+"""From run folders, says what changed and proposes what to bisect."""
 
-import re
-import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from packaging.version import Version
-
 from vhil.bisect.attempts import is_failure
-from vhil.bisect.commits import MODULES, resolve
-from vhil.bisect.releases import release_of
 from vhil.core.errors import ExitCode, UsageError
-from vhil.core.records import Outcome, Package, Result
+from vhil.core.records import Outcome, Result
 from vhil.core.secrets import redact
 from vhil.core.text import count, one_line, some
 from vhil.results.baseline import compare
+from vhil.results.bisect_command import bisect_commands
+from vhil.results.changes import Change, Differences, differences, moment, went
 from vhil.results.digest import cause_line, cause_of
+from vhil.results.folder import read_target
+from vhil.results.history import History, Run, as_night, read_history
 from vhil.results.merge import Target, merge
-from vhil.results.search import read_runs
+from vhil.results.search import search
+from vhil.results.verdict import Verdict
 
-# setuptools-scm names a build between releases after its commit.
-_COMMIT_IN_VERSION = re.compile(r"\+g([0-9a-f]{7,})")
+_PLATFORM = ("driver", "firmware", "toolkit")
 
 
 @dataclass(frozen=True)
@@ -30,105 +29,93 @@ class Proposal:
     exit_code: ExitCode
 
 
-def propose(good: Path, bad: Path, test: str | None, target: str | None, repo: Path) -> Proposal:
-    """`test` is a suite's name or a part of a test's id."""
-    before, after = ({each.name: each for each in merge(read_runs(f))} for f in (good, bad))
-    shared = [name for name in after if name in before and target in (None, name)]
-    if not shared:
+def propose(
+    good: Path | None, bad: Path, test: str | None, target: str | None, repo: Path
+) -> Proposal:
+    """The last night in `bad` is held against all others. `test` is a part of a test's id."""
+    folders = [each.resolve() for each in search(bad).folders]
+    latest = [run.folder for each in read_history(folders).values() for run in each.last_night]
+    now = merge(map(read_target, latest or folders))
+    folders += [each.resolve() for each in search(good).folders] if good else []
+    before = read_history([each for each in dict.fromkeys(folders) if each not in latest], now)
+    before = {name: history for name, history in before.items() if history.runs}
+    if not (
+        shared := [each for each in now if each.name in before and target in (None, each.name)]
+    ):
+        names = [each.name for each in now]
         raise UsageError(
             f"the runs do not share {f'the target {target}' if target else 'a target'}: the good "
-            f"one has {', '.join(before)}, and the bad one {', '.join(after)}."
+            f"one has {', '.join(before) or 'none'}, and the bad one {', '.join(names)}."
         )
-    lines, found = [], []
-    for name in shared:
-        if broken := _broken(before[name], after[name], test):
-            described, commands = _explain(before[name], after[name], broken, repo)
-            lines += described
-            found += commands
+    compare(verdict := Verdict(shared), before, repo)
+    lines = [line for each in shared for line in _of_failures(each, before[each.name], test, repo)]
+    for change in verdict.changes:
+        if change.kind == "worse" and (test or "") in change.test:
+            lines += _of_measurement(change)
     if not lines:
         raise UsageError(
-            f"no test{f' that matches {test}' if test else ''} passed in {good} and failed in "
-            f"{bad}. Check that --good and --bad are not swapped."
+            f"no test{f' that matches {test}' if test else ''} passed in {good or bad} and failed "
+            f"in {bad}, and no measurement got worse. Check that --good and --bad are not swapped."
         )
     text = "\n".join(
         " " * (len(line) - len(line.lstrip(" "))) + one_line(redact(line)) for line in lines
     )
-    return Proposal(text, ExitCode.OK if found else ExitCode.REGRESSION)
+    has_a_command = any(line.startswith("  vhil bisect ") for line in lines)
+    return Proposal(text, ExitCode.OK if has_a_command else ExitCode.REGRESSION)
 
 
-def _broken(good: Target, bad: Target, test: str | None) -> list[Result]:
-    """The quickest first."""
-    passed = {r.nodeid: r.seconds for r in good.results if r.outcome is Outcome.PASSED}
-    broken = [
-        result
-        for result in filter(is_failure, bad.results)
-        if result.nodeid in passed and (test or "") in result.nodeid
-    ]
-    return sorted(broken, key=lambda r: (r.outcome is Outcome.KNOWN, passed[r.nodeid]))
+def _of_failures(now: Target, history: History, test: str | None, repo: Path) -> Iterator[str]:
+    """Tests that broke between the same two runs are one case."""
+    tonight = as_night(now, 0)
+    cases: dict[tuple[int, int], list[tuple[Result, Run, Run]]] = {}
+    for result in filter(is_failure, now.results):
+        seen = [*history.tests.get(result.nodeid, ()), tonight[result.nodeid]]
+        passes = [n for n, each in enumerate(seen) if each.outcome is Outcome.PASSED]
+        if passes and (test or "") in result.nodeid:
+            good, bad = (each.run for each in seen[passes[-1] : passes[-1] + 2])
+            cases.setdefault((good.night, bad.night), []).append((result, good, bad))
+    for broken in cases.values():
+        result, good, bad = min(broken, key=lambda each: _cost(*each[:2]))
+        yield (
+            f"{now.name}: {count(len(broken), 'test')} passed in the good run and failed in "
+            f"the bad one{'; the quickest' if len(broken) > 1 else ''}:"
+        )
+        yield from (f"  {result.nodeid}", f"  {cause_line(cause_of(result))}")
+        if history.runs[0].night != history.runs[-1].night:
+            yield f"  It last passed at {moment(good.info.started)}."
+        commands = bisect_commands(result, good.info, bad.info, repo=repo)
+        yield from _advice(differences(good.stack, bad.stack), commands)
 
 
-def _explain(
-    good: Target, bad: Target, broken: list[Result], repo: Path
-) -> tuple[list[str], list[str]]:
-    result, then, now = broken[0], good.runs[-1].info, bad.runs[-1].info
-    changes = compare([bad], good.runs)[0].stack
-    lines = [
-        f"{bad.name}: {count(len(broken), 'test')} passed in the good run and failed in the bad "
-        f"one{'; the quickest' if len(broken) > 1 else ''}:",
-        f"  {result.nodeid}",
-        f"  {cause_line(cause_of(result))}",
-        *(["What changed:"] if changes else []),
-        *(f"  {name} went from {old} to {new}" for name, (old, new) in changes.items()),
-    ]
-    # vLLM and verl first: a new release of theirs brings its own torch.
-    names = sorted(changes.keys() - {"vhil"}, key=lambda name: (name not in MODULES, name))
-    commands = [
-        shlex.join(["vhil", "bisect", *_selection(result, bad.name), *ends])
-        for name in names
-        if name in then.packages and name in now.packages
-        for ends in _ranges(name, then.packages[name], now.packages[name], repo)
-    ]
-    platform = some([name for name in changes if name in then.driver | now.driver])
+def _cost(result: Result, good: Run) -> tuple[bool, float]:
+    """A failure that is news goes before one that the profile lists."""
+    return result.outcome is Outcome.KNOWN, _seconds(good.folder).get(result.nodeid, 0.0)
+
+
+@cache
+def _seconds(folder: Path) -> dict[str, float]:
+    return {result.nodeid: result.seconds for result in read_target(folder).results}
+
+
+def _of_measurement(change: Change) -> list[str]:
+    return [change.summary, *_advice(change.differences, change.bisect)]
+
+
+def _advice(changes: Differences, commands: Sequence[str]) -> Iterator[str]:
+    if changes:
+        yield from ("What changed:", *(f"  {line}" for line in went(changes)))
+    platform = some([name for name in changes if name in _PLATFORM])
     if platform and commands:
-        lines.append(f"The {platform} changed too. If the good end now fails, look there.")
+        yield f"The {platform} changed too. If the good end now fails, look there."
     if commands:
-        lines.append("Bisect with:" if len(commands) == 1 else "Bisect one at a time, in turn:")
-        lines += [f"  {command}" for command in commands]
+        yield "Bisect with:" if len(commands) == 1 else "Bisect one at a time, in turn:"
+        yield from (f"  {command}" for command in commands)
     elif platform:
-        lines.append(f"What changed was the {platform}, which vhil cannot bisect.")
+        yield f"What changed was the {platform}, which vhil cannot bisect."
     elif changes:
-        lines.append("None of that is a range of commits or releases of the stack.")
+        yield "None of that is a range of commits or releases of the stack."
     else:
-        lines.append(
+        yield (
             "The runs record the same stack, driver and devices. Look at uncommitted edits, the "
             "profile and the seed, or try `vhil run --reruns 3` for a test that fails at times."
         )
-    return lines, commands
-
-
-def _selection(result: Result, target: str) -> list[str]:
-    """`vhil bisect` takes the test and the options of a result's own `vhil run` command."""
-    try:
-        words = shlex.split(result.rerun)
-    except ValueError:
-        words = []
-    return words[2:] or [result.nodeid, "--target", target]
-
-
-def _ranges(name: str, good: Package, bad: Package, repo: Path) -> Iterator[list[str]]:
-    commits = [_commit(package) for package in (good, bad)]
-    releases = [release_of(package.version) for package in (good, bad)]
-    if name in MODULES and any(commits):
-        # An end that was a release is taken to be tagged, as all three projects' are.
-        ends = [commit or f"v{release}" for commit, release in zip(commits, releases, strict=True)]
-        here = (repo / name).is_dir() and all(resolve(repo, end) for end in ends)
-        checkout = str(repo.absolute()) if here else f"PATH/TO/{name.replace('_', '-')}"
-        if ends[0] != ends[1]:
-            yield ["--repo", checkout, "--good", ends[0], "--bad", ends[1]]
-    elif releases[0] and releases[1] and Version(releases[0]) != Version(releases[1]):
-        yield ["--package", name.replace("_", "-"), "--good", releases[0], "--bad", releases[1]]
-
-
-def _commit(package: Package) -> str | None:
-    named = _COMMIT_IN_VERSION.search(package.version)
-    return (package.commit or (named[1] if named else ""))[:12] or None

@@ -4,22 +4,14 @@ from collections.abc import Set
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from vhil import releases
 from vhil.bisect.history import Span, Stack, Unusable
 from vhil.core.errors import UsageError
-from vhil.core.packages import installed_distributions
+from vhil.core.packages import installed_distributions, release_of
 from vhil.core.records import Package
 from vhil.releases.running import distribution_name, module_name, parse_version
-
-
-def release_of(version: str) -> str | None:
-    """Without the build's own suffix, such as +cpu."""
-    try:
-        return Version(version).public
-    except InvalidVersion:
-        return None
 
 
 class Releases:

@@ -13,7 +13,7 @@ from vhil.bisect.journal import Journal, Trial
 from vhil.bisect.search import Conclusion, side_of, why_skipped
 from vhil.core.locations import ROOT
 from vhil.core.secrets import redact, redact_arguments
-from vhil.core.text import clip, count, printable
+from vhil.core.text import clip, count, printable, quantity
 from vhil.profiles.choose import Target
 from vhil.results.digest import cause_facts, environment
 from vhil.results.folder import TargetRun, read_target
@@ -66,6 +66,9 @@ def markdown(
 def _headline(conclusion: Conclusion, history: History) -> str:
     test = code(_public(conclusion.failure.test.rpartition("/")[2].split("::", 1)[-1]))
     verb = "fixed" if conclusion.is_fix else "broke"
+    if conclusion.failure.measured and conclusion.failure.cause:
+        name = words(conclusion.failure.cause.line.rpartition(" is worse than ")[0])
+        verb = f"{'improved' if conclusion.is_fix else 'worsened'} {name} in"
     subject = words(f"{history.package} {history.label(conclusion.culprit)}")
     if conclusion.doubts:
         return f"Not confirmed: {subject} may be what {verb} {test}"
@@ -78,7 +81,9 @@ def _findings(conclusion: Conclusion, history: History) -> Iterator[str]:
     def names(points: Sequence[str]) -> str:
         return words(clip(", ".join(map(history.label, points)), 1000))
 
-    old, new = ("fails", "passes") if conclusion.is_fix else ("passes", "fails")
+    by_value = "is within the limit", "is beyond the limit"
+    good, bad = by_value if conclusion.failure.measured else ("passes", "fails")
+    old, new = (bad, good) if conclusion.is_fix else (good, bad)
     culprit, before = names([conclusion.culprit]), names(conclusion.span.before)
     if conclusion.doubts:
         yield (
@@ -135,6 +140,8 @@ def _runs(conclusion: Conclusion, history: History, trials: Sequence[Trial]) -> 
         side: str = side_of(trial, conclusion.failure)
         if side == "skipped":
             side += f": {code(_public(why_skipped(trial)))}"
+        if got := trial.measured:
+            side = f"{side}, " * (trial.purpose != "measure") + words(quantity(got.value, got.unit))
         rows.append([words(history.label(trial.point)), trial.purpose, side])
     return f"{count(sum(trial.ran for trial in trials), 'test run')}.\n\n{table(rows)}"
 

@@ -12,7 +12,7 @@ from vhil.bisect.history import History, Span
 from vhil.bisect.journal import Journal, Purpose, Trial
 from vhil.core.errors import ExitCode, MachineFault, UsageError
 from vhil.core.records import Cause
-from vhil.core.text import clip, count, one_line
+from vhil.core.text import clip, count, one_line, quantity
 from vhil.results.digest import cause_line, without_numbers
 
 Side = Literal["good", "bad", "skipped"]
@@ -54,6 +54,11 @@ def side_of(trial: Trial, failure: Trial) -> Side:
     if trial.cause and failure.cause and same_cause(trial.cause, failure.cause):
         return "bad"
     return "good" if trial.passed else "skipped"
+
+
+def _how_it_passed(trial: Trial) -> str:
+    got = trial.measured
+    return f"measures {quantity(got.value, got.unit)}" if got else "passes the test"
 
 
 def why_skipped(trial: Trial) -> str:
@@ -106,8 +111,8 @@ class Search:
         if bad.passed:
             self._refuse(
                 bad,
-                "passes the test, so it is not bad. Check that --good and --bad are not swapped, "
-                "and that the test, --target and --seed are those that failed",
+                f"{_how_it_passed(bad)}, so it is not bad. Check that --good and --bad are not "
+                "swapped, and that the test, --target and --seed are those that failed",
             )
         if not bad.cause:
             self._refuse(bad, f"gives no verdict: {why_skipped(bad)}")

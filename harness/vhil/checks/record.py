@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any, Literal
 
 from vhil.core.errors import UsageError
@@ -13,6 +14,8 @@ _MOST_CHARACTERS = 4_000_000
 _DEEPEST = 50
 _CHARACTERS_PER_ITEM = 8
 _WIDEST_INTEGER_BITS = 1024
+_FEWEST_REPEATS = 3
+Kind = Literal["error", "memory", "time", "rate"]
 
 
 class Record:
@@ -51,7 +54,7 @@ class Record:
         value: float,
         *,
         unit: str = "",
-        kind: Literal["error", "memory", "time", "rate"] = "error",
+        kind: Kind = "error",
         limit: float | None = None,
     ) -> None:
         """Of several with one name, the worst against its limit is kept, and so is the extreme."""
@@ -72,6 +75,21 @@ class Record:
             values = [each for each in (old.value, old.extreme, new.value) if each is not None]
             extreme = min(values) if kind == "rate" else max(values)
             kept.extreme = None if extreme == kept.value else extreme
+
+    def measure_repeats(
+        self, name: str, values: Sequence[float], *, unit: str = "", kind: Kind = "time"
+    ) -> None:
+        """Keeps their median, and how noisy it is."""
+        __tracebackhide__ = True
+        if len(values) < _FEWEST_REPEATS:
+            raise UsageError(f"give {name!r} at least {_FEWEST_REPEATS} values, to show its noise.")
+        middle = median(values)
+        self.measure(name, middle, unit=unit, kind=kind)
+        if middle and math.isfinite(middle):
+            # A median's standard error, from the median deviation of a normal spread.
+            deviation = 1.4826 * median(abs(value - middle) for value in values)
+            noise = 1.2533 * deviation / math.sqrt(len(values)) / abs(middle)
+            self.measurements[str(name)].noise = round(noise, 4)
 
 
 class _Copier:

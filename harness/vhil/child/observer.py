@@ -160,3 +160,7 @@ def weights(worker: Any) -> dict[str, str]:
 
 def memory(worker: Any) -> int:
     return current().worker.memory_in_use()
+
+
+def own_memory(worker: Any) -> tuple[int, int]:
+    return current().worker.memory_of_this_process()

@@ -10,9 +10,10 @@ from vhil.cli.arguments import option_in
 from vhil.core.errors import VhilError
 from vhil.core.text import one_line
 from vhil.results import gate_folder
-from vhil.results.baseline import compare, describe
+from vhil.results.baseline import compare
 from vhil.results.console import closing_text
-from vhil.results.folder import PAGE, VERDICT
+from vhil.results.folder import PAGE, VERDICT, read_target
+from vhil.results.history import read_history
 from vhil.results.ownership import holding, is_ours, refuse_others
 from vhil.results.reports import add_to_step_summary, publishing, report_files, write_reports
 from vhil.results.search import Found, search
@@ -78,24 +79,27 @@ def _retract(out: Path) -> None:
 
 def _gate(args: argparse.Namespace) -> int:
     found = _read(args.dirs, args.out)
-    runs = found.runs
-    baselines = _read(args.baseline, args.out).runs
-    baselines = [run for run in baselines if not any(run.folder.samefile(r.folder) for r in runs)]
+    runs, own = [read_target(each) for each in found.folders], {*map(Path.resolve, found.folders)}
+    baselines = [
+        each for each in _read(args.baseline, args.out).folders if each.resolve() not in own
+    ]
     targets = [*(run.info.target for run in runs), *args.require]
     folders = gate_folder.target_folders(args.out, targets)
     verdict = judge(
         runs, allow_flaky=args.allow_flaky, gate=True, require=args.require, remarks=found.unread
     )
-    verdict.findings += lost_ground(verdict.targets, baselines)
-    comparisons = compare(verdict.targets, baselines) if args.baseline else []
+    if args.baseline:
+        histories = read_history(baselines, verdict.targets)
+        verdict.findings += lost_ground(verdict.targets, histories)
+        compare(verdict, histories)
     with publishing(verdict, args.out, folders):
         refuse_others([*report_files(args.out, folders), args.out / VERDICT])
         gate_folder.write_verdict(
             args.out, verdict, folders, gate_folder.gather_logs(runs, folders)
         )
-        write_reports(verdict, args.out, folders, comparisons)
-    add_to_step_summary(verdict, comparisons)
-    print(closing_text(runs, verdict, describe(comparisons)))
+        write_reports(verdict, args.out, folders)
+    add_to_step_summary(verdict)
+    print(closing_text(runs, verdict))
     if is_ours(args.out / PAGE):
         print(f"Report: {one_line(str(args.out / PAGE))}")
     return verdict.exit_code
@@ -104,5 +108,5 @@ def _gate(args: argparse.Namespace) -> int:
 def _read(dirs: Sequence[Path], out: Path) -> Found:
     """Each run once, though it be named twice or reached by a link."""
     each = [search(folder, out) for folder in dirs]
-    runs = {run.folder.resolve(): run for found in each for run in found.runs}
+    runs = {folder.resolve(): folder for found in each for folder in found.folders}
     return Found(list(runs.values()), [problem for found in each for problem in found.unread])

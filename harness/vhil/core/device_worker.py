@@ -72,6 +72,10 @@ class DeviceWorker:
         free, total = self.module.mem_get_info()
         return int(total - free)
 
+    def memory_of_this_process(self) -> tuple[int, int]:
+        """Bytes that torch holds on the current device: now, and at the most so far."""
+        return int(self.module.memory_reserved()), int(self.module.max_memory_reserved())
+
     def memory_total(self) -> int:
         """Bytes on the current device."""
         return int(self.module.mem_get_info()[1])

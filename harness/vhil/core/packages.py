@@ -17,10 +17,13 @@ from typing import Any
 from urllib.parse import unquote, urlparse
 
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from vhil.core.records import Package
 
 NAMES = ("vhil", "torch", "torch_npu", "vllm", "vllm_ascend", "verl", "ray", "transformers")
+CHECKOUTS = ("vllm_ascend", "vllm", "verl")
+"""Those whose commits can be bisected."""
 UNKNOWN_VERSION = "unknown"
 
 # The others have too many files to read at the start of every run.
@@ -251,3 +254,11 @@ def _git(folder: Path, *arguments: str) -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return os.fsdecode(done.stdout).rstrip("\n")
+
+
+def release_of(version: str) -> str | None:
+    """Without the build's own suffix, such as +cpu."""
+    try:
+        return Version(version).public
+    except InvalidVersion:
+        return None

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from datetime import datetime, timezone
 from enum import Enum
 from typing import Any, Literal
 
@@ -53,6 +54,13 @@ class Measurement(BaseModel):
     limit: float | None = None
     extreme: float | None = None
     """Of all the values under this name, the highest (for a rate, the lowest), if not `value`."""
+    noise: float | None = None
+    """For the median of repeats: its standard error, as a share of it."""
+
+    def is_worse_than(self, limit: float) -> bool:
+        if self.value is None:
+            return True
+        return self.value < limit if self.kind == "rate" else self.value > limit
 
 
 class ErrorCurve(BaseModel):
@@ -95,6 +103,8 @@ class Result(Attempt):
     """The link of a listed issue that applies. With `passed`, the listing is out of date."""
     known_from_source: bool = False
     """That listing was read from upstream's source, and had not been seen on a device."""
+    quarantined: bool = False
+    """The profile excuses any failure of it for now. `known_issue` then says who, and why."""
     exploratory: bool = False
     """It tries new inputs in each run, so its failure is newly found, and may be long-standing."""
     survey: bool = False
@@ -160,6 +170,14 @@ class Problem(BaseModel):
     exit_code: int
 
 
+class AcceptedChange(BaseModel):
+    test: str
+    measurement: str
+    since: str
+    """Runs that started earlier are no longer compared with."""
+    reason: str
+
+
 class RunInfo(BaseModel):
     format_version: int = FORMAT_VERSION
     target: str
@@ -204,6 +222,9 @@ class RunInfo(BaseModel):
     warnings: list[str] = []
     measurement_limits: dict[str, float] = {}
     """From the profile, by measurement name: a most, or for a `rate` a least."""
+    fail_on_worse: list[str] = []
+    """From the profile: the kinds and names of measurements whose lasting change fails the gate."""
+    accepted: list[AcceptedChange] = []
     files: dict[str, str] = {}
     """The logs that the run wrote, each with its size and time. The next run removes only these."""
 
@@ -211,3 +232,9 @@ class RunInfo(BaseModel):
 def plan_hash(nodeids: Iterable[str]) -> str:
     plan = "\0".join(sorted(set(nodeids)))
     return hashlib.sha256(plan.encode(errors="replace")).hexdigest()
+
+
+def in_utc(text: str) -> datetime:
+    """Of a date or a time in ISO 8601. Raises `ValueError`."""
+    moment = datetime.fromisoformat(text.strip().replace("Z", "+00:00"))
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).astimezone(timezone.utc)

@@ -38,6 +38,20 @@ def some(names: list[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + more
 
 
+def matches_stars(pattern: str, text: str) -> bool:
+    """`*` stands for anything, and every other character for itself."""
+    # No regular expression: Python caches only so many, and stars could make one backtrack.
+    first, *others = pattern.split("*")
+    if not (others and text.startswith(first)):
+        return text == pattern
+    done = len(first)
+    for part in others[:-1]:
+        if (found := text.find(part, done)) < 0:
+            return False
+        done = found + len(part)
+    return text[done:].endswith(others[-1])
+
+
 def quantity(value: float | None, unit: str = "") -> str:
     if value is None:
         return "not finite"

@@ -19,12 +19,12 @@ from vhil.core.secrets import redact
 from vhil.core.terminal import as_text
 from vhil.plugin.ids import ARGUMENT, rerun_command
 from vhil.plugin.markers import DEMANDS
-from vhil.plugin.outcomes import Observed, judge
+from vhil.plugin.outcomes import Observed, judge, quarantine
 from vhil.plugin.planning import suite_of
 from vhil.plugin.state import Run
 from vhil.plugin.witness import code_of
 from vhil.process.failures import ChildFailure, summarise
-from vhil.profiles.schema import KnownIssue
+from vhil.profiles.schema import KnownIssue, has_expired
 from vhil.results.folder import encode
 from vhil.results.logs import tail
 from vhil.results.merge import is_regression, settle
@@ -210,6 +210,9 @@ class Attempts:
         if trial.leaks:
             result.evidence["leaks"] = trial.leaks
         judge(result, seen, trial, [issue for issue in self._known if issue.lists(item.nodeid)])
+        for entry in run.target.profile.quarantine:
+            if entry.test == item.nodeid and not has_expired(entry, run.info.started):
+                quarantine(result, entry)
         result.logs = [str(log.relative_to(run.folder)) for log in _logs(seen, trial)]
         if result.logs and result.outcome in (Outcome.FAILED, Outcome.INFRA, Outcome.KNOWN):
             result.log_tail = tail(result, run.folder)
@@ -218,7 +221,11 @@ class Attempts:
     @cached_property
     def _known(self) -> list[KnownIssue]:
         run = self._run
-        return [issue for issue in run.target.profile.known if issue.affects(run.info.packages)]
+        return [
+            issue
+            for issue in run.target.profile.known
+            if issue.affects(run.info.packages) and not has_expired(issue, run.info.started)
+        ]
 
 
 def _logs(seen: Observed, trial: Trial) -> list[Path]:

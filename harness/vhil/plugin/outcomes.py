@@ -11,7 +11,7 @@ from vhil.core.errors import VhilError
 from vhil.core.locations import PACKAGE, SUITES
 from vhil.core.records import NO_REASON, Cause, Outcome, Result
 from vhil.plugin.witness import Witness
-from vhil.profiles.schema import PATTERN_SECONDS, KnownIssue
+from vhil.profiles.schema import PATTERN_SECONDS, KnownIssue, Quarantine
 from vhil.results.merge import is_regression
 from vhil.supervisor.causes import cause_of, excerpt, machine_cause, read_logs
 from vhil.supervisor.children import Trial
@@ -96,6 +96,14 @@ def judge(result: Result, seen: Observed, trial: Trial, known: Sequence[KnownIss
     if known and result.outcome in (Outcome.KNOWN, Outcome.PASSED):
         issue = excused_by or known[0]
         result.known_issue, result.known_from_source = issue.link, issue.read_from_source
+
+
+def quarantine(result: Result, entry: Quarantine) -> None:
+    """It excuses the stack, and neither the machine nor the set-up."""
+    result.quarantined = True
+    if is_regression(result):
+        result.outcome = Outcome.KNOWN
+        result.known_issue = f"{entry.owner}'s quarantine until {entry.expires} ({entry.reason})"
 
 
 def _judge_errors(

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from functools import cache
 
 import pytest
@@ -13,6 +13,7 @@ from vhil.core.errors import UsageError
 from vhil.core.locations import SUITES, suite_names
 from vhil.core.records import NO_REASON, PlannedTest, Problem, Shard
 from vhil.core.secrets import redact
+from vhil.core.text import matches_stars
 from vhil.plugin.ids import path_in_id
 from vhil.plugin.markers import DEMANDS, read_demands, shared_values
 from vhil.plugin.state import Run
@@ -103,6 +104,8 @@ class Planner:
             return
         ours = {item.nodeid: self._planned(item) for item in items}
         problems = [problem] if problem else []
+        if not problem and (unused := list(self._unused_entries())):
+            run.post(warnings=unused)
         if run.settings.assigned is None:
             skipped = self._skipped_files
             run.post(
@@ -110,6 +113,35 @@ class Planner:
             )
         else:
             run.post(planned=[ours.get(t.nodeid, t) for t in run.plan()], problems=problems)
+
+    def _unused_entries(self) -> Iterator[str]:
+        """Of the profile. One can be judged only if all that it could match was collected."""
+        run, profile = self._run, self._run.target.profile
+        here = run.config.invocation_params.dir
+        whole = [
+            path_in_id((here / a).resolve(), run.config) for a in run.config.args if "::" not in a
+        ]
+        is_all = run.info.required_suites == run.info.profile_suites != []
+        ids = [item.nodeid for item in self._before_deselection]
+        known = [issue for issue in profile.known if issue.affects(run.info.packages)]
+        for what, tests in [
+            ("known issue", [each.test for each in known]),
+            ("quarantine", [each.test for each in profile.quarantine]),
+        ]:
+            for test in tests:
+                folder, _, rest = test.partition("/")
+                suite = rest.partition("/")[0]
+                if folder == SUITES.name and "*" not in suite and suite not in _built_in_names():
+                    was_collected = is_all and not (here / folder / suite).exists()
+                elif "*" in test.rpartition("/")[0] or "/" not in test:
+                    was_collected = is_all and not run.settings.one_of_several
+                else:
+                    was_collected = test.startswith(
+                        tuple(p + e for p in whole for e in ("/", "::"))
+                    )
+                was_collected &= test.partition("::")[0] not in self._skipped_files
+                if was_collected and not any(matches_stars(test, nodeid) for nodeid in ids):
+                    yield f"the {what} for {test} matches no test. Correct it, or remove it."
 
     def _list(self, items: list[pytest.Item]) -> None:
         try:

@@ -98,6 +98,13 @@ class Child:
         result: R = gather([(self, OnHosted(call_of(method, args, kwargs)))], timeout)[0]
         return result
 
+    def processes(self) -> list[psutil.Process]:
+        """Its own, and all that it has started."""
+        try:
+            return self._keeper.children(recursive=True) if self._keeper and self.alive else []
+        except psutil.Error:
+            return []
+
     def depend_on(self, pids: Iterable[int]) -> None:
         """From now on, a call fails as soon as one of these workers has gone."""
         self._workers += [psutil.Process(pid) for pid in pids]

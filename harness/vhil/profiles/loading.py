@@ -108,12 +108,12 @@ def _anchor_model_paths(table: dict[str, Any], folder: Path) -> None:
 
 
 def _merge(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """Tables merge key by key, known issues add up, and anything else is replaced."""
+    """Tables merge key by key, listed entries add up, and anything else is replaced."""
     merged = {**base, **own}
     for key in base.keys() & own.keys():
         if isinstance(base[key], dict) and isinstance(own[key], dict):
             merged[key] = {**base[key], **own[key]}
-        elif key == "known" and isinstance(own[key], list):
+        elif key in ("known", "quarantine", "accepted") and isinstance(own[key], list):
             merged[key] = own[key] + base[key]
     return merged
 

@@ -4,17 +4,27 @@ import posixpath
 import re
 import signal
 from collections.abc import Mapping
+from datetime import date, datetime
 from typing import Annotated, Any, Literal
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    model_validator,
+)
 
 from vhil.core.device_plugin import CAPABILITIES
 from vhil.core.locations import suite_names
 from vhil.core.packages import NAMES as PACKAGES
-from vhil.core.records import Package
+from vhil.core.records import Package, in_utc
 from vhil.core.spelling import suggest
+from vhil.core.text import matches_stars
 
 PATTERN_SECONDS = 0.5
 
@@ -69,6 +79,21 @@ def _version_range(text: str) -> str:
     return text
 
 
+def _one_test(nodeid: str) -> str:
+    if "::" not in nodeid or "*" in nodeid.partition("[")[0] or nodeid.endswith(("*", "*]")):
+        raise ValueError("give one test's whole id, as `vhil run --list` shows it")
+    return nodeid
+
+
+def _moment(value: object) -> datetime:
+    """A date or a time, in quotes or not. One with no zone is in UTC."""
+    try:
+        return in_utc(str(value))
+    except ValueError:
+        raise ValueError(f"{value!r} is not a date, such as 2027-01-31") from None
+
+
+Day = Annotated[date, BeforeValidator(lambda value: _moment(value).date())]
 Capability = Annotated[str, AfterValidator(_capability)]
 Suite = Annotated[str, AfterValidator(_suite)]
 Text = Annotated[str, Field(min_length=1)]
@@ -144,18 +169,11 @@ class KnownIssue(Section):
     note: str = ""
     read_from_source: bool = False
     """Nobody has seen this failure on a device yet: it follows from upstream's source."""
+    owner: Text | None = None
+    expires: Day | None = None
 
     def lists(self, nodeid: str) -> bool:
-        # No regular expression: Python caches only so many, and stars could make one backtrack.
-        first, *others = self.test.split("*")
-        if not (others and nodeid.startswith(first)):
-            return nodeid == self.test
-        done = len(first)
-        for part in others[:-1]:
-            if (found := nodeid.find(part, done)) < 0:
-                return False
-            done = found + len(part)
-        return nodeid[done:].endswith(others[-1])
+        return matches_stars(self.test, nodeid)
 
     def affects(self, packages: Mapping[str, Package]) -> bool:
         if not (package := packages.get(self.package)):
@@ -180,6 +198,26 @@ class KnownIssue(Section):
             signal.signal(signal.SIGVTALRM, earlier)
 
 
+class Quarantine(Section):
+    test: Annotated[Text, AfterValidator(_one_test)]
+    owner: Text
+    expires: Day
+    reason: Text
+
+
+class Accepted(Section):
+    test: Text
+    """A test id, in which `*` stands for anything."""
+    measurement: Text
+    since: Annotated[datetime, BeforeValidator(_moment)]
+    reason: Text
+
+
+def has_expired(entry: KnownIssue | Quarantine, started: str) -> bool:
+    """An entry holds to the end of its last day, in UTC."""
+    return entry.expires is not None and entry.expires.isoformat() < started[:10]
+
+
 class Profile(Section):
     format_version: Literal[1] = 1
     extends: Text | None = None
@@ -192,4 +230,7 @@ class Profile(Section):
     limits: Limits = Limits()
     measurement_limits: dict[str, FiniteFloat] = {}
     models: Models = Models()
+    fail_on_worse: list[Text] = []
     known: list[KnownIssue] = []
+    quarantine: list[Quarantine] = []
+    accepted: list[Accepted] = []

@@ -1,210 +1,192 @@
-"""What changed since earlier runs. It informs the reader, and fails nothing."""
+"""Compares a night with those before it."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from statistics import median
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
 
-from vhil.core.records import Measurement, Outcome, Result, RunInfo
-from vhil.core.text import count, quantity, some
+from vhil.core.records import Outcome, Result
+from vhil.core.text import count
+from vhil.results.bisect_command import bisect_commands
+from vhil.results.changes import Change, Comparison, Kind, Trend, differences
 from vhil.results.completeness import unsatisfied_suites
-from vhil.results.digest import environment
-from vhil.results.folder import TargetRun
-from vhil.results.merge import RAN, Target, cannot_attach, merge
+from vhil.results.flakiness import WINDOW, standing
+from vhil.results.history import History, Seen, as_night
+from vhil.results.merge import Target
+from vhil.results.trends import Series, find_changes, series_of
+from vhil.results.verdict import Finding, Verdict
 
-FEWEST_TIMINGS = 3
-_TIMINGS = ("time", "rate")
-# The least half-width of a usual range, as a share of the median. Numeric error is rounding
-# noise, which any change of kernel moves.
-_SLACK = {"error": 1.0, "memory": 0.1, "time": 0.1, "rate": 0.1}
-# Four standard deviations of a normal spread, in median absolute deviations.
-_DEVIATIONS = 4 * 1.4826
-_BAD = (Outcome.FAILED, Outcome.FLAKY)
-
-History = dict[str, list[tuple[RunInfo, Result]]]
+_MOST_ROWS, _MOST_STEADY = 300, 12
+# How many runs on each side of a change are enough to find it again.
+_GOOD_KEPT, _BAD_KEPT = 8, 3
 
 
-@dataclass
-class Trend:
-    nodeid: str
-    name: str
-    now: Measurement
-    past: list[float]
-    """Oldest first."""
-    usual: tuple[float, float] | None
-    """None when there are too few runs to say."""
-
-    @property
-    def drift(self) -> str:
-        """`worse`, `better`, or nothing when it is in its usual range."""
-        if self.usual is None:
-            return ""
-        if self.now.value is None:
-            return "worse"
-        low, high = self.usual
-        if low <= self.now.value <= high:
-            return ""
-        return "better" if (self.now.value > high) == (self.now.kind == "rate") else "worse"
+def compare(verdict: Verdict, histories: Mapping[str, History], repo: Path | None = None) -> None:
+    """Adds a comparison for each target, and a finding for each change that a profile forbids."""
+    for target in verdict.targets:
+        history = histories.get(target.name)
+        if history and history.runs:
+            comparer = _Comparer(target, history, repo)
+            verdict.comparisons.append(comparer.compare())
+            verdict.findings += comparer.findings
+        else:
+            caveats = ["no baseline has results for this target"]
+            verdict.comparisons.append(Comparison(target.name, caveats=caveats))
 
 
-@dataclass
-class Comparison:
-    target: str
-    newly_failing: list[str] = field(default_factory=list)
-    newly_found: list[str] = field(default_factory=list)
-    fixed: list[str] = field(default_factory=list)
-    gone: list[str] = field(default_factory=list)
-    stack: dict[str, tuple[str, str]] = field(default_factory=dict)
-    """Before and now, by name."""
-    trends: list[Trend] = field(default_factory=list)
-    caveats: list[str] = field(default_factory=list)
-
-    @property
-    def tests(self) -> dict[str, list[str]]:
-        lists = {
-            "newly failing": self.newly_failing,
-            "newly found": self.newly_found,
-            "fixed": self.fixed,
-            "gone": self.gone,
+class _Comparer:
+    def __init__(self, target: Target, history: History, repo: Path | None) -> None:
+        self.findings: list[Finding] = []
+        self._target, self._history, self._repo = target, history, repo
+        self._info = target.runs[-1].info
+        self._results = {result.nodeid: result for result in target.results}
+        self._tonight = as_night(target, history.runs[-1].night + 1)
+        self._seen = {
+            test: [*history.tests.get(test, ()), now] for test, now in self._tonight.items()
         }
-        return {what: nodeids for what, nodeids in lists.items() if nodeids}
+        self._found = Comparison(target.name)
 
+    def compare(self) -> Comparison:
+        found = self._found
+        found.changes = [*self._of_outcomes(), *self._of_measurements(), *self._gone()]
+        found.changes.sort(key=lambda change: (get_args(Kind).index(change.kind), not change.new))
+        if self._tonight:
+            now = next(iter(self._tonight.values())).run.stack
+            found.stack = differences(self._history.runs[-1].stack, now)
+        self._fill_grid()
+        return found
 
-def compare(targets: list[Target], baselines: Sequence[TargetRun]) -> list[Comparison]:
-    oldest_first = sorted(baselines, key=lambda run: run.info.started)
-    return [
-        _compare(target, [run for run in oldest_first if run.info.target == target.name])
-        for target in targets
-    ]
+    def _change(self, test: str, kind: Kind, seen: Sequence[Seen], at: int) -> Change:
+        """`at` is the first run that shows it."""
+        change = Change(self._target.name, test, kind, seen[at].run.info.started, None)
+        change.runs = len(seen) - at
+        if at:
+            change.last_good = seen[at - 1].run.info.started
+            change.differences = differences(seen[at - 1].run.stack, seen[at].run.stack)
+        kept = seen[max(0, at - _GOOD_KEPT) : at + _BAD_KEPT]
+        if at and kind in ("still-failing", "worse"):
+            self._found.needed.update(str(each.run.folder) for each in kept)
+        return change
 
+    def _commands(self, change: Change, old: Seen, new: Seen, options: Sequence[str] = ()) -> None:
+        good, bad = (new, old) if change.kind in ("fixed", "better") else (old, new)
+        result = self._results[change.test]
+        change.bisect = bisect_commands(result, good.run.info, bad.run.info, options, self._repo)
 
-def describe(comparisons: Sequence[Comparison]) -> list[str]:
-    return [f"{c.target}: {line}" for c in comparisons for line in _lines(c)]
-
-
-def _lines(comparison: Comparison) -> list[str]:
-    lines = [
-        f"{count(len(nodeids), 'test')} {what}: {some(nodeids, 5)}"
-        for what, nodeids in comparison.tests.items()
-    ]
-    lines += [f"{name} went from {old} to {new}" for name, (old, new) in comparison.stack.items()]
-    lines += comparison.caveats
-    for trend in comparison.trends:
-        if trend.drift and trend.usual:
-            now, (low, high) = trend.now, trend.usual
-            lines.append(
-                f"{'warning: ' if trend.drift == 'worse' else ''}{trend.name} left its usual range "
-                f"({quantity(low)} to {quantity(high, now.unit)}) for the {trend.drift}: "
-                f"{quantity(now.value, now.unit)} in {trend.nodeid}"
-            )
-    return lines or ["nothing changed"]
-
-
-def _compare(target: Target, past: list[TargetRun]) -> Comparison:
-    comparison = Comparison(target.name)
-    history: History = {}
-    telling = []
-    for run in past:
-        judged = [result for result in merge([run])[0].results if _judged(result)]
-        for result in judged:
-            history.setdefault(result.nodeid, []).append((run.info, result))
-        if judged:
-            telling.append(run)
-    if not telling:
-        comparison.caveats.append("no baseline has results for this target")
-        return comparison
-
-    for result in filter(_judged, target.results):
-        before = history[result.nodeid][-1][1].outcome if result.nodeid in history else None
-        if result.exploratory:
-            comparison.newly_found += [result.nodeid] * (result.outcome in _BAD)
-        elif result.outcome in _BAD and before not in _BAD:
-            comparison.newly_failing.append(result.nodeid)
-        elif result.outcome is Outcome.PASSED and before in (*_BAD, Outcome.KNOWN):
-            comparison.fixed.append(result.nodeid)
-
-    last = _last_round(telling)
-    comparison.gone = _gone(target, last)
-    old, new = environment(last), environment(target)
-    comparison.stack = {
-        name: (old.get(name, "absent"), new.get(name, "absent"))
-        for name in old | new
-        if new and old.get(name) != new.get(name)
-    }
-
-    order = {"worse": 0, "better": 1, "": 2}
-    comparison.trends = sorted(_trends(target, history), key=lambda trend: order[trend.drift])
-    if unjudged := sum(trend.usual is None for trend in comparison.trends):
-        comparison.caveats.append(
-            f"{count(unjudged, 'timing')} not compared: "
-            f"that takes {FEWEST_TIMINGS} baseline runs on like hardware"
-        )
-    return comparison
-
-
-def _judged(result: Result) -> bool:
-    return result.outcome in RAN and not cannot_attach(result)
-
-
-def _last_round(runs: list[TargetRun]) -> Target:
-    """The newest run with its sibling shards: back to where a test comes round again."""
-    last: list[TargetRun] = []
-    seen: set[str] = set()
-    for run in reversed(runs):
-        nodeids = {result.nodeid for result in run.results}
-        if seen & nodeids or run.info.shard.plan_hash != runs[-1].info.shard.plan_hash:
-            break
-        last.append(run)
-        seen |= nodeids
-    return merge(last)[0]
-
-
-def _gone(target: Target, last: Target) -> list[str]:
-    """Tests that ran then and do not now, but for those that this selection leaves out."""
-    infos = [run.info for run in target.runs]
-    now = {result.nodeid: result.outcome for result in target.results}
-    suites = {result.suite for result in target.results}
-    narrower = not now or (infos[-1].tier, last.runs[-1].info.tier) == ("premerge", "nightly")
-    by_suite = bool(unsatisfied_suites(target)) or any(info.selection_reasons for info in infos)
-    return [
-        result.nodeid
-        for result in filter(_judged, last.results)
-        if now.get(result.nodeid) is Outcome.SKIPPED
-        or (result.nodeid not in now and not narrower and (result.suite in suites or not by_suite))
-    ]
-
-
-def _trends(target: Target, history: History) -> Iterator[Trend]:
-    ran_on = {result.nodeid: run.info for run in target.runs for result in run.results}
-    for result in target.results:
-        passes = [(i, r) for i, r in history.get(result.nodeid, []) if r.outcome is Outcome.PASSED]
-        for name, now in result.measurements.items():
-            measured = [
-                (_hardware(info, earlier), then.value)
-                for info, earlier in passes
-                if (then := earlier.measurements.get(name))
-                and then.value is not None
-                and (then.unit, then.kind) == (now.unit, now.kind)
-            ]
-            if not measured:
+    def _of_outcomes(self) -> Iterator[Change]:
+        for test, seen in self._seen.items():
+            result = self._results[test]
+            if result.exploratory:
+                if seen[-1].outcome in (Outcome.FAILED, Outcome.FLAKY):
+                    yield self._change(test, "newly-found", seen[-1:], 0)
                 continue
-            timing = now.kind in _TIMINGS
-            if timing:
-                here = _hardware(ran_on.get(result.nodeid, target.runs[-1].info), result)
-                measured = [(where, value) for where, value in measured if where == here]
-            past = [value for _, value in measured]
-            enough = len(past) >= (FEWEST_TIMINGS if timing else 1)
-            usual = _usual_range(past, _SLACK[now.kind]) if enough else None
-            yield Trend(result.nodeid, name, now, past, usual)
+            alike = [each for each in seen if each.platform == seen[-1].platform]
+            seen = alike if len(alike) > 1 else seen
+            outcomes = [each.outcome for each in seen]
+            if not (now := standing(outcomes)):
+                continue
+            change = self._change(test, now.kind, seen, now.at)
+            change.runs, change.failure_rate = now.runs, now.failure_rate
+            change.quarantined = result.quarantined
+            if now.kind in ("flaky", "still-failing"):
+                was = standing(outcomes[:-1]) if outcomes[1:] else None
+                change.new = (now.kind == "flaky") != (was is not None and was.kind == "flaky")
+            # One run of a flaky test says nothing of a commit.
+            if now.at and now.kind != "flaky":
+                self._commands(change, seen[now.at - 1], seen[now.at])
+            yield change
+
+    def _of_measurements(self) -> Iterator[Change]:
+        every = [
+            series
+            for test, seen in self._seen.items()
+            for series in series_of(
+                test, seen, self._results[test].measurements, self._info.accepted
+            )
+        ]
+        find_changes(every)
+        changed = [series for series in every if series.shifts]
+        last_night = [
+            replace(s, values=s.values[:-1] if s.latest else s.values, shifts=[]) for s in changed
+        ]
+        find_changes(last_night)
+        for series, earlier in zip(changed, last_night, strict=True):
+            changes = list(self._of_series(series, earlier))
+            self._found.trends.append(_trend(series, changes))
+            yield from changes
+        self._found.trends.sort(key=lambda trend: not trend.changes[0].is_worse)
+        steady = [s for s in every if not s.shifts and s.key[2] != "error" and s.values[1:]]
+        steady.sort(key=lambda series: not (series.latest and series.latest.noise))
+        self._found.trends += [_trend(series, []) for series in steady[:_MOST_STEADY]]
+        if short := sum(len(each.values) <= each.rule.fewest for each in every):
+            self._found.caveats.append(
+                f"{count(short, 'measurement')} not compared: too few earlier runs on like "
+                "hardware with the same model and dtype"
+            )
+
+    def _of_series(self, series: Series, earlier: Series) -> Iterator[Change]:
+        (name, unit, kind), seen = series.key, series.seen
+        for number, shift in enumerate(series.shifts):
+            is_worse = shift.after > shift.before
+            word: Kind = "worse" if is_worse else "better"
+            change = self._change(series.test, word, seen, shift.at)
+            change.measurement, change.unit, change.gradual = name, unit, shift.gradual
+            change.before, change.after = map(series.value_at, (shift.before, shift.after))
+            reported = [s for s in earlier.shifts if (s.after > s.before) == is_worse]
+            change.new = number >= len(reported)
+            later = series.shifts[number + 1 :]
+            end = (later[0].at if later else len(seen)) - 1 if shift.gradual else shift.at
+            change.differences = differences(seen[shift.at - 1].run.stack, seen[end].run.stack)
+            if limit := series.value_at((shift.before + shift.after) / 2):
+                options = [f"--measurement={name}", f"--limit={limit:g}"]
+                self._commands(change, seen[shift.at - 1], seen[end], options)
+            # A pull request does not answer for what the nightly found before it.
+            is_own = self._info.tier == "nightly" or seen[shift.at].run.info.tier != "nightly"
+            if (
+                is_worse
+                and change.runs > 1
+                and is_own
+                and {name, kind} & {*self._info.fail_on_worse}
+            ):
+                message = (
+                    f"{change.what} in {change.test}, {change.when}. Undo that, or accept it in "
+                    f'the profile with since = "{change.since}"'
+                )
+                self.findings.append(Finding(change.target, message))
+            yield change
+
+    def _gone(self) -> Iterator[Change]:
+        """Tests that ran then and do not now, but for those that this selection leaves out."""
+        target, last = self._target, self._history.runs[-1]
+        suites = {result.suite for result in target.results}
+        narrower = not suites or (self._info.tier, last.info.tier) == ("premerge", "nightly")
+        by_change = any(run.info.selection_reasons for run in target.runs)
+        by_suite = by_change or bool(unsatisfied_suites(target))
+        for test, (*_, then) in self._history.tests.items():
+            result: Result | None = self._results.get(test)
+            is_asked_for = not narrower and (then.suite in suites or not by_suite)
+            is_gone = result.outcome is Outcome.SKIPPED if result else is_asked_for
+            if is_gone and then.run.night == last.night:
+                yield Change(target.name, test, "gone", self._info.started, then.run.info.started)
+
+    def _fill_grid(self) -> None:
+        found, tonight = self._found, self._history.runs[-1].night + 1
+        began = {run.night: run.info.started for run in reversed(self._history.runs)}
+        nights = range(max(0, tonight + 1 - WINDOW), tonight + 1)
+        found.nights = [began.get(night, self._info.started) for night in nights]
+        every = self._history.tests | self._seen
+        changed = dict.fromkeys(c.test for c in found.changes if c.measurement is None)
+        troubled = [t for t, seen in self._seen.items() if _has_failed(seen[-WINDOW:])]
+        for test in list(dict.fromkeys([*changed, *troubled, *self._seen]))[:_MOST_ROWS]:
+            outcomes = {each.run.night: each.outcome for each in every[test]}
+            found.outcomes[test] = [outcomes.get(night) for night in nights]
 
 
-def _hardware(info: RunInfo, result: Result) -> list[str]:
-    machine = next((node for node in info.nodes if node.name == result.node), info)
-    return sorted(device.name for device in machine.devices) or [machine.host]
+def _has_failed(seen: Sequence[Seen]) -> bool:
+    return any(each.outcome in (Outcome.FAILED, Outcome.FLAKY) for each in seen)
 
 
-def _usual_range(past: list[float], slack: float) -> tuple[float, float]:
-    middle = median(past)
-    spread = _DEVIATIONS * median(abs(value - middle) for value in past)
-    width = max(spread, slack * abs(middle))
-    low = min(middle - width, *past)
-    return (max(low, 0.0) if min(past) >= 0 else low), max(middle + width, *past)
+def _trend(series: Series, changes: list[Change]) -> Trend:
+    runs = [each.run for each in series.seen]
+    started, stacks = [run.info.started for run in runs], [run.stack for run in runs]
+    return Trend(series.test, *series.key[:2], started, stacks, series.values, changes)

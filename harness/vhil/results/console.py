@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from vhil.core.records import Result
 from vhil.core.text import clip, count, one_line, printable
 from vhil.results import digest
+from vhil.results.changes import Change, remarks, went
 from vhil.results.folder import TargetRun
 from vhil.results.verdict import Verdict
 
@@ -20,14 +21,16 @@ def progress_line(result: Result, done: int, total: int, where: str = "") -> str
     return f"{state} {one_line(where + result.nodeid + why[:_LONGEST_REASON])}"
 
 
-def closing_text(runs: Sequence[TargetRun], verdict: Verdict, changes: Sequence[str] = ()) -> str:
+def closing_text(runs: Sequence[TargetRun], verdict: Verdict) -> str:
     reasons = dict.fromkeys(reason for run in runs for reason in run.info.selection_reasons)
     sections = [
         _table(verdict),
         _failures(verdict),
         _listed("Known issues", digest.known_issues(verdict.targets)),
         _listed("Selected by changed paths", list(reasons)),
-        _listed("Since the baseline", changes),
+        _listed(
+            "Since the baseline", [*_changes(verdict.changes), *remarks(verdict.comparisons)]
+        ),
         _listed("Notes", verdict.notes),
         _verdict(verdict),
     ]
@@ -68,9 +71,18 @@ def _failures(verdict: Verdict) -> Iterator[str]:
         yield f"\nand {count(len(groups) - _MOST_CAUSES, 'more cause')}: see index.html"
 
 
+def _changes(changes: Sequence[Change]) -> Iterator[str]:
+    said: list[str] = []
+    for change in changes:
+        lines = [change.summary, *(line for line in went(change.differences) if line not in said)]
+        said = went(change.differences)
+        yield "\n".join(map(one_line, [*lines, *(f"bisect: {each}" for each in change.bisect)]))
+
+
 def _verdict(verdict: Verdict) -> list[str]:
     tests = digest.tally(digest.totals(verdict.targets)) or "no tests"
     headline = f"{verdict.headline} (exit {verdict.exit_code:d}): {tests}"
+    headline += f"; {verdict.got_worse:,} got worse" * bool(verdict.got_worse)
     return [headline, *_items(verdict.reasons)]
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from errno import EDQUOT, EIO, ENOSPC
@@ -30,6 +30,7 @@ PROOFS = "proofs.json"
 _GET_IT_AGAIN = "Fetch the folder again, or run the tests again."
 
 Stored = TypeVar("Stored", bound=BaseModel)
+Line = TypeVar("Line")
 
 
 @dataclass
@@ -87,7 +88,7 @@ def read_target(target_dir: Path) -> TargetRun:
 
 
 def read_results(target_dir: Path, info: RunInfo) -> TargetRun:
-    results, cut_off = _read_results(target_dir / RESULTS)
+    results, cut_off = read_lines(target_dir / RESULTS, Result.model_validate_json)
     if info.format_version < FORMAT_VERSION:
         # An earlier release hid secrets in only some fields.
         info, results = migrate(_redacted(info)), [_redacted(result) for result in results]
@@ -132,14 +133,15 @@ def parse_info(content: bytes, path: Path) -> RunInfo:
         raise UsageError(f"{path} is corrupt: {_first(error)}. {_GET_IT_AGAIN}") from None
 
 
-def _read_results(path: Path) -> tuple[list[Result], bool]:
+def read_lines(path: Path, parse: Callable[[bytes], Line]) -> tuple[list[Line], bool]:
+    """Also says whether the last line is cut off."""
     lines = _read(path).removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n") if path.exists() else []
     results = []
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
         try:
-            results.append(Result.model_validate_json(line))
+            results.append(parse(line))
         except ValidationError as error:
             # A kill leaves the start of a line, and a power cut may leave zeros.
             begun = line.startswith((b"{", b"\0")) and error.errors()[0]["type"] == "json_invalid"

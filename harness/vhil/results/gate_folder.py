@@ -94,7 +94,11 @@ def write_verdict(
 ) -> None:
     written = _Written(folders=[f.name for f in folders.values()], files=stamps(copies, out))
     fields = {"exit_code": verdict.exit_code, "reasons": verdict.reasons, "notes": verdict.notes}
-    write_file(out / VERDICT, encode(fields | dict(written), indent=1))
+    history = {
+        "changes": [change.as_json() for change in verdict.changes],
+        "needed_baselines": sorted(set().union(*(each.needed for each in verdict.comparisons))),
+    }
+    write_file(out / VERDICT, encode(fields | history | dict(written), indent=1))
 
 
 def refuse_run_folders(out: Path, inputs: Sequence[Path]) -> None:

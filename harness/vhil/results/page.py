@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,8 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vhil.core import text
 from vhil.core.records import Attempt, Measurement, Outcome, Result
-from vhil.results import digest, logs, plots
-from vhil.results.baseline import Comparison
+from vhil.results import changes, digest, logs, plots
 from vhil.results.surveys import surveys
 from vhil.results.verdict import Verdict
 
@@ -30,9 +29,7 @@ _MARKS = {
 }
 
 
-def index_html(
-    verdict: Verdict, comparisons: Sequence[Comparison], out: Path, folders: Mapping[str, Path]
-) -> str:
+def index_html(verdict: Verdict, out: Path, folders: Mapping[str, Path]) -> str:
     """`folders` says where, under `out`, each target's logs are."""
 
     def log_links(target: str, attempt: Attempt) -> list[tuple[str, str]]:
@@ -63,6 +60,7 @@ def index_html(
     )
     templates.globals.update(
         digest=digest,
+        history=changes,
         log_links=log_links,
         log_tail=log_tail,
         marks=_MARKS,
@@ -77,12 +75,12 @@ def index_html(
             tests.setdefault((result.suite, target.name), []).append(result)
     page = templates.get_template("index.html").render(
         verdict=verdict,
-        comparisons=comparisons,
+        comparisons=verdict.comparisons,
         grid=digest.grid(targets),
         groups=digest.by_cause(targets),
         environments={target.name: digest.environment(target) for target in targets},
-        changed={comparison.target: comparison.stack for comparison in comparisons},
-        newly_failing={c.target: set(c.newly_failing) for c in comparisons},
+        changed={comparison.target: comparison.stack for comparison in verdict.comparisons},
+        standing={(c.target, c.test): c for c in verdict.changes if c.measurement is None},
         surveys=surveys(targets),
         tests=tests,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vhil.core.records import ErrorCurve
 from vhil.core.text import clip, count, quantity
-from vhil.results.baseline import Trend
+from vhil.results.changes import Trend, differences, moment
 
 Point = tuple[float, float]
 
@@ -28,10 +28,13 @@ class CurvePlot:
 
 @dataclass
 class TrendPlot:
-    past: list[Point]
-    now: Point | None
-    band: tuple[float, float] | None
-    """Its top and its height."""
+    points: list[tuple[float, float, str]]
+    """Each with what hovering over it shows."""
+    x_ticks: list[tuple[float, str, str]]
+    """A date, and the commit or version that ran then."""
+    y_ticks: list[tuple[float, str]]
+    marks: list[tuple[float, str, str]]
+    """Where each change began, its kind and its label."""
 
 
 def curve_plot(curve: ErrorCurve) -> CurvePlot:
@@ -103,25 +106,43 @@ def _layer_ticks(modules: list[str]) -> list[tuple[int, str]]:
 
 
 def trend_plot(trend: Trend) -> TrendPlot:
-    """In a box of 160 by 36, the oldest run first and this one last."""
-    now = _finite(trend.now.value)
-    past = trend.past[-30:]
-    values = [*past, *(trend.usual or ()), *([] if now is None else [now])] or [0.0]
-    low, span = min(values), max(values) - min(values)
+    """From zero, so that a change looks as large as it is."""
+    values = [_finite(value) for value in trend.values]
+    finite = [value for value in values if value is not None]
+    low, high = min([0.0, *finite]), max([0.0, *finite])
+    span = (high - low) * 1.15 or 1.0
+    # The packages that moved, with first those that did as it changed.
+    moved = [name for change in trend.changes for name in change.differences]
+    moved += differences(trend.stacks[0], trend.stacks[-1])
 
-    def y(value: float) -> float:
-        return round(30 - 24 * (value - low) / span, 1) if span else 18.0
+    def x(index: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * (index + 0.5) / len(values), 1)
 
-    def x(index: int) -> float:
-        return round(6 + 148 * index / len(past), 1) if past else 154.0
+    def y(value: float | None) -> float:
+        return (
+            _TOP if value is None else round(_BOTTOM - (_BOTTOM - _TOP) * (value - low) / span, 1)
+        )
 
-    band = None
-    if trend.usual:
-        band = y(trend.usual[1]), max(1.0, round(y(trend.usual[0]) - y(trend.usual[1]), 1))
+    def point(index: int) -> str:
+        version = trend.stacks[index].get(moved[0], "") if moved else ""
+        commit = re.search(r"\(([0-9a-f]{7})", version)
+        return commit[1] if commit else version[:12]
+
+    def title(index: int) -> str:
+        stack = "".join(f", {n} {trend.stacks[index].get(n)}" for n in dict.fromkeys(moved))
+        return f"{moment(trend.started[index])}: {quantity(values[index], trend.unit)}{stack}"
+
+    marks: list[tuple[float, str, str]] = []
+    for change in trend.changes:
+        at = trend.started.index(change.since)
+        label = f"{change.since[5:10]} {point(at)}".strip()
+        marks.append((x(at - 0.5), change.kind, label))
+    ticks = range(len(values) - 1, -1, -math.ceil(len(values) / 8))
     return TrendPlot(
-        [(x(index), y(value)) for index, value in enumerate(past)],
-        None if now is None else (x(len(past)), y(now)),
-        band,
+        [(x(index), y(value), title(index)) for index, value in enumerate(values)],
+        [(x(index), trend.started[index][5:10], point(index)) for index in ticks],
+        [(y(value), quantity(value)) for value in dict.fromkeys([low, (low + high) / 2, high])],
+        marks,
     )
 
 

@@ -3,11 +3,10 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vhil.core.errors import VhilError
-from vhil.results.baseline import Comparison, describe
 from vhil.results.folder import JUNIT, PAGE, SUMMARY, VERDICT, write_file
 from vhil.results.junit import junit_xml
 from vhil.results.merge import Target
@@ -34,24 +33,22 @@ def report_files(out: Path, folders: Mapping[str, Path]) -> list[Path]:
     return [out / SUMMARY, out / PAGE, *(folder / JUNIT for folder in folders.values())]
 
 
-def write_reports(
-    verdict: Verdict, out: Path, folders: Mapping[str, Path], comparisons: Sequence[Comparison] = ()
-) -> None:
+def write_reports(verdict: Verdict, out: Path, folders: Mapping[str, Path]) -> None:
     """`folders` has each target's folder under `out`. One with no run gets a failing JUnit file."""
     refuse_others(report_files(out, folders))
     targets = {target.name: target for target in verdict.targets}
     for name, folder in folders.items():
         target = targets.get(name) or Target(name, [], [], [])
         write_file(folder / JUNIT, junit_xml(target, verdict, folder))
-    write_file(out / PAGE, index_html(verdict, comparisons, out, folders).encode())
-    write_file(out / SUMMARY, summary_markdown(verdict, describe(comparisons)).encode())
+    write_file(out / PAGE, index_html(verdict, out, folders).encode())
+    write_file(out / SUMMARY, summary_markdown(verdict).encode())
 
 
-def add_to_step_summary(verdict: Verdict, comparisons: Sequence[Comparison] = ()) -> None:
+def add_to_step_summary(verdict: Verdict) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(path).open("a", encoding="utf-8") as step_summary:
-                step_summary.write(f"\n{summary_markdown(verdict, describe(comparisons))}")
+                step_summary.write(f"\n{summary_markdown(verdict)}")
         except OSError as error:
             # The verdict stands without it.
             print(f"vhil: cannot add to the step summary {path}: {error.strerror}", file=sys.stderr)

@@ -20,7 +20,8 @@ _ADVICE = "Name a folder that `vhil run` wrote, such as reports/latest."
 
 @dataclass
 class Found:
-    runs: list[TargetRun] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)
+    """Each is one target's."""
     unread: list[Problem] = field(default_factory=list)
     """With exit code 0 where it is sure that no run was passed over."""
 
@@ -29,12 +30,12 @@ def search(top: Path, out: Path | None = None) -> Found:
     """`top` is a run folder, one target's, or a folder of them. `out` need not hold a run."""
     found = Found()
     try:
-        found.unread += _search(top, 0, found.runs, set(), out and out.resolve())
+        found.unread += _search(top, 0, found.folders, set(), out and out.resolve())
     except OSError as error:
         raise UsageError(
             f"cannot read {error.filename} as a run folder: {error.strerror}. {_ADVICE}"
         ) from None
-    if not found.runs:
+    if not found.folders:
         unread = (f" {problem.message}." for problem in found.unread if problem.exit_code)
         raise UsageError(
             f"{top} is not a run folder: it holds no <target>/{INFO}.{next(unread, '')} {_ADVICE}"
@@ -43,11 +44,11 @@ def search(top: Path, out: Path | None = None) -> Found:
 
 
 def read_runs(top: Path) -> list[TargetRun]:
-    return search(top).runs
+    return [read_target(folder) for folder in search(top).folders]
 
 
 def _search(
-    folder: Path, depth: int, runs: list[TargetRun], seen: set[Path], out: Path | None
+    folder: Path, depth: int, runs: list[Path], seen: set[Path], out: Path | None
 ) -> list[Problem]:
     """Each folder once, however many links lead to it."""
     if folder.resolve() in seen:
@@ -59,7 +60,7 @@ def _search(
     unread: list[Problem] = []
     entries = sorted(folder.iterdir(), key=lambda entry: (entry.is_symlink(), entry))
     if target := is_target(folder):
-        runs.append(read_target(folder))
+        runs.append(folder)
     for entry in entries:
         if not entry.is_dir():
             unread += _unread_file(entry)

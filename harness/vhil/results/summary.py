@@ -6,6 +6,7 @@ from vhil.core.errors import ExitCode
 from vhil.core.records import Outcome
 from vhil.core.text import clip, count
 from vhil.results import digest
+from vhil.results.changes import remarks, went
 from vhil.results.markdown import code, table, words
 from vhil.results.surveys import surveys
 from vhil.results.verdict import Verdict
@@ -18,16 +19,19 @@ _MOST_ITEMS = 20
 _MARKS = {ExitCode.OK: "✅", ExitCode.REGRESSION: "❌"}
 
 
-def summary_markdown(verdict: Verdict, changes: Sequence[str]) -> str:
+def summary_markdown(verdict: Verdict) -> str:
     tests = digest.tally(digest.totals(verdict.targets)) or "no tests"
+    mark = (
+        "⚠️" if verdict.got_worse and not verdict.exit_code else _MARKS.get(verdict.exit_code, "⚠️")
+    )
     blocks = [
-        f"## {_MARKS.get(verdict.exit_code, '⚠️')} vhil: {verdict.headline}",
+        f"## {mark} vhil: {words(verdict.title)}",
         f"Exit code {verdict.exit_code:d}; {tests}.",
         _bullets(verdict.reasons),
         _grid(verdict),
         *_failures(verdict),
+        *_changes(verdict),
         _section("Surveys", [f"{s.target}, {s.test}: {s.tally}" for s in surveys(verdict.targets)]),
-        _section("Since the baseline", changes),
         _section("Known issues", digest.known_issues(verdict.targets)),
         _section("Selected by changed paths", digest.selection_reasons(verdict.targets)),
         _section("Notes", verdict.notes),
@@ -77,6 +81,20 @@ def _failures(verdict: Verdict) -> Iterator[str]:
         yield "\n".join(lines)
     if len(groups) > _MOST_CAUSES:
         yield f"`index.html` has {count(len(groups) - _MOST_CAUSES, 'more cause')}."
+
+
+def _changes(verdict: Verdict) -> Iterator[str]:
+    if verdict.comparisons:
+        yield "### Since the baseline"
+    for change in verdict.changes[:_MOST_ITEMS]:
+        what, test = words(clip(change.what, 500)), code(clip(change.test, 500))
+        lines = [f"- {what} in {test} on {words(f'{change.target}, {change.when}')}"]
+        lines += [f"  - {words(clip(line, 500))}" for line in went(change.differences)]
+        lines += [f"  - Bisect: {code(command)}" for command in change.bisect]
+        yield "\n".join(lines)
+    if len(verdict.changes) > _MOST_ITEMS:
+        yield f"`index.html` has {count(len(verdict.changes) - _MOST_ITEMS, 'more change')}."
+    yield _bullets(list(remarks(verdict.comparisons)))
 
 
 def _tested(verdict: Verdict) -> Iterator[str]:

@@ -1,13 +1,13 @@
 """Tests with the `survey` marker, as tables with a row for each case."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from vhil.core.records import Outcome, Result
 from vhil.core.text import clip, one_line
 from vhil.results import digest
-from vhil.results.folder import TargetRun
+from vhil.results.history import History
 from vhil.results.merge import Target
 from vhil.results.verdict import Finding
 
@@ -42,13 +42,14 @@ def surveys(targets: list[Target]) -> list[Survey]:
     return list(found.values())
 
 
-def lost_ground(targets: list[Target], baselines: Sequence[TargetRun]) -> Iterator[Finding]:
+def lost_ground(targets: list[Target], histories: Mapping[str, History]) -> Iterator[Finding]:
     """A case may skip for what it cannot do, but not once it has been seen to do it."""
     passed = {
-        (run.info.target, result.nodeid): run.info.started
-        for run in sorted(baselines, key=lambda run: run.info.started)
-        for result in run.results
-        if result.survey and result.outcome is Outcome.PASSED
+        (name, nodeid): each.run.info.started
+        for name, history in histories.items()
+        for nodeid, seen in history.tests.items()
+        for each in seen
+        if each.survey and each.outcome is Outcome.PASSED
     }
     for target in targets:
         for result in target.results:

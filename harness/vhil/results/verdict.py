@@ -7,8 +7,9 @@ from vhil.core.device_plugin import EMULATION
 from vhil.core.errors import ExitCode
 from vhil.core.locations import TARGETS
 from vhil.core.records import Attempt, Measurement, Outcome, Problem, Result
-from vhil.core.text import count, quantity, some
+from vhil.core.text import count, one_line, quantity, some
 from vhil.results import completeness
+from vhil.results.changes import Change, Comparison
 from vhil.results.folder import TargetRun
 from vhil.results.merge import Target, cannot_attach, merge
 
@@ -41,6 +42,24 @@ class Verdict:
     targets: list[Target]
     findings: list[Finding] = field(default_factory=list)
     allow_flaky: bool = False
+    comparisons: list[Comparison] = field(default_factory=list)
+    """With the baselines, if there are any."""
+
+    @property
+    def changes(self) -> list[Change]:
+        return [change for comparison in self.comparisons for change in comparison.changes]
+
+    @property
+    def got_worse(self) -> int:
+        return sum(change.is_worse for change in self.changes)
+
+    @property
+    def title(self) -> str:
+        """All that a reader of one line should know."""
+        day = max((run.info.started for each in self.targets for run in each.runs), default="")
+        worse = f"{self.got_worse:,} got worse" if self.got_worse else "nothing got worse"
+        is_compared = any(comparison.nights for comparison in self.comparisons)
+        return ", ".join(filter(None, [self.headline, one_line(day[:10]), worse * is_compared]))
 
     @property
     def exit_code(self) -> ExitCode:
@@ -172,15 +191,11 @@ def _limits(target: Target) -> Iterator[Finding]:
 def _breach(attempt: Attempt, got: Measurement, limit: float) -> str | None:
     # A comparison measures the very error that it fails on, which the known issue then lists.
     compared = attempt.cause and attempt.cause.kind == "mismatch" and got.kind == "error"
-    is_the_failure = compared and got.limit is not None and _breaks(got, got.limit)
+    is_the_failure = compared and got.limit is not None and got.is_worse_than(got.limit)
     if attempt.outcome is Outcome.INFRA or (attempt.outcome is Outcome.KNOWN and is_the_failure):
         return None
     worst = got if got.extreme is None else got.model_copy(update={"value": got.extreme})
-    return quantity(worst.value, worst.unit) if _breaks(worst, limit) else None
-
-
-def _breaks(got: Measurement, limit: float) -> bool:
-    return got.value is None or (got.value < limit if got.kind == "rate" else got.value > limit)
+    return quantity(worst.value, worst.unit) if worst.is_worse_than(limit) else None
 
 
 def _partial(target: Target, required: bool) -> Iterator[Finding]:
@@ -207,6 +222,8 @@ def _notes(target: Target) -> Iterator[str]:
     for run in target.replaced:
         yield f"a retry replaced the unfinished run in {run.folder}"
     for result in target.results:
+        if result.outcome is Outcome.PASSED and result.quarantined:
+            yield f"{result.nodeid} passed, and is in quarantine"
         if result.outcome is Outcome.PASSED and result.known_issue:
             stale = "it was misread from source" if result.known_from_source else "that is fixed"
             yield (

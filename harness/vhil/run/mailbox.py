@@ -50,7 +50,7 @@ class Mailbox:
             posted = RunInfo.model_validate({**fields, "target": info.target})
             for name in fields.keys() - {"target"}:
                 old, new = getattr(info, name), getattr(posted, name)
-                if name == "problems":
+                if name in ("problems", "warnings"):
                     new = old + [each for each in new if each not in old]
                 elif name == "unsettled":
                     new = list({each.nodeid: each for each in (*old, *new)}.values())

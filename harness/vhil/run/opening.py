@@ -1,15 +1,17 @@
 """Describes the machine and the stack, and checks them, before any test runs."""
 
 import platform
+from collections.abc import Iterator
 from datetime import datetime, timezone
 
 from vhil.core.device_plugin import most_together
 from vhil.core.errors import ExitCode, VhilError
 from vhil.core.packages import stack_packages
-from vhil.core.records import DeviceRecord, Problem, RunInfo
+from vhil.core.records import AcceptedChange, DeviceRecord, Problem, RunInfo
 from vhil.core.secrets import redact_arguments
 from vhil.doctor import quick_checks
 from vhil.profiles.choose import Target
+from vhil.profiles.schema import KnownIssue, Quarantine, has_expired
 from vhil.run.settings import Settings
 
 
@@ -32,7 +34,7 @@ def describe_run(target: Target, settings: Settings) -> RunInfo:
         required_suites=[suite for suite in needed if suite in whole],
         profile_suites=suites,
         needed_suites=needed,
-        warnings=list(settings.notes),
+        warnings=[*settings.notes, *_expired(target, now())],
         selection_reasons=settings.selection_reasons,
         host=platform.node(),
         python=platform.python_version(),
@@ -41,7 +43,24 @@ def describe_run(target: Target, settings: Settings) -> RunInfo:
         packages=stack_packages(target.profile.environment.get("PYTHONPATH")),
         adaptations=dict(target.plugin.adaptations),
         measurement_limits=target.profile.measurement_limits,
+        fail_on_worse=target.profile.fail_on_worse,
+        accepted=[
+            AcceptedChange(**dict(each) | {"since": each.since.isoformat()})
+            for each in target.profile.accepted
+        ],
     )
+
+
+def _expired(target: Target, started: str) -> Iterator[str]:
+    entries: list[KnownIssue | Quarantine] = [*target.profile.known, *target.profile.quarantine]
+    for entry in entries:
+        if has_expired(entry, started):
+            what = "quarantine" if isinstance(entry, Quarantine) else "known issue"
+            owner = f" Its owner is {entry.owner}." if entry.owner else ""
+            yield (
+                f"the {what} for {entry.test} expired on {entry.expires}, and excuses nothing."
+                f"{owner} Remove it, or give it a later date."
+            )
 
 
 def inspect_machine(target: Target, info: RunInfo) -> None:

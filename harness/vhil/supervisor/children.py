@@ -61,6 +61,7 @@ class Trial:
     devices: list[str] = field(default_factory=list)
     events: list[DeviceEvent] = field(default_factory=list)
     leaks: list[str] = field(default_factory=list)
+    measure_at_the_end: list[Callable[[], None]] = field(default_factory=list)
     specs: list[EngineSpec] = field(default_factory=list)
     """Of its engines and servers. These three are for finding the module behind a mismatch."""
     last_engine: Any = None
@@ -110,6 +111,8 @@ class Supervisor:
         Unless this test is the `last`, one child may stay for the next.
         """
         trial, kept = self.trial, self._shared[-1] if self._shared else None
+        for measure in () if failed else trial.measure_at_the_end:
+            measure()
         if kept and kept.reusable and kept.child.alive and not (failed or last or trial.blocking):
             self._idle, kept.last_user = kept, trial.name
             self._children.remove(kept.child)

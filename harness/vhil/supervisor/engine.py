@@ -1,5 +1,6 @@
 """The supervisor's handle on a live engine."""
 
+import contextlib
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,7 +17,7 @@ from vhil.core.generation import Completion, Generation, Prompt
 from vhil.core.module_comparison import Image, Recording
 from vhil.core.secrets import remember
 from vhil.process.child import Child
-from vhil.process.failures import ChildRaised
+from vhil.process.failures import ChildFailure, ChildRaised
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.fit import (
     blaming_the_profile,
@@ -25,6 +26,7 @@ from vhil.supervisor.fit import (
     require_kept,
     require_unquantized,
 )
+from vhil.supervisor.host_memory import measure_host_memory
 from vhil.supervisor.models import Model
 from vhil.supervisor.workloads import workload_call
 
@@ -108,6 +110,7 @@ class Engine:
         )
         record_runner(supervisor, spec, self.startup[0].model_runner)
         supervisor.trial.last_engine = self
+        supervisor.trial.measure_at_the_end.append(self._measure_memory)
 
     @property
     def child(self) -> Child:
@@ -261,7 +264,24 @@ class Engine:
         self._shared.reusable = False
 
     def close(self) -> None:
+        self._measure_memory()
         self.child.close()
+
+    def _measure_memory(self) -> None:
+        """Of the rank that takes most. An engine that the test has broken has none."""
+        if not self.child.alive:
+            return
+        record = self._supervisor.trial.record
+        measure_host_memory(self.child, record)
+        sizes = {
+            "kv_cache": [rank.kv_cache_bytes for rank in self.startup],
+            "graph_memory": [max(rank.capture_bytes, 0) for rank in self.startup],
+        }
+        with contextlib.suppress(ChildFailure):
+            now, peak = zip(*self._observe(observer.own_memory), strict=True)
+            sizes |= {"device_memory": list(now), "device_memory_peak": list(peak)}
+        for name, ranks in sizes.items():
+            record.measure(name, round(max(ranks) / 2**20, 1), unit="MB", kind="memory")
 
     def _hold(self, *reasons: str) -> None:
         self.retire()

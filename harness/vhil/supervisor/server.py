@@ -11,6 +11,7 @@ from vhil.core.engine_spec import EngineSpec
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.engine import record_runner
 from vhil.supervisor.fit import blaming_the_profile, require_kept
+from vhil.supervisor.host_memory import measure_host_memory
 from vhil.supervisor.workloads import workload_call
 
 with deferred_imports():
@@ -39,6 +40,8 @@ class Server:
         record_runner(supervisor, spec, startup.model_runner)
         require_kept(supervisor, spec, startup.settled)
         shared.reusable = not supervisor.cold
+        self._measure_memory = partial(measure_host_memory, self._child, supervisor.trial.record)
+        supervisor.trial.measure_at_the_end.append(self._measure_memory)
 
     @overload
     def ask(
@@ -55,4 +58,5 @@ class Server:
         return self._child.call_hosted(self._timeout, LiveServer.ask, asked)
 
     def close(self) -> None:
+        self._measure_memory()
         self._child.close()

@@ -13,6 +13,7 @@ from vhil.core.messages import Host, OnHosted, Request
 from vhil.process.child import Child, gather
 from vhil.supervisor.children import Supervisor
 from vhil.supervisor.engine import Engine
+from vhil.supervisor.host_memory import measure_host_memory
 from vhil.supervisor.models import Model
 
 with deferred_imports():
@@ -57,6 +58,7 @@ class Trainer:
         )
         supervisor.trial.record.evidence(transport=sync.transport, buckets=sync.buckets)
         supervisor.trial.record.measure("sync", sync.seconds, unit="s", kind="time")
+        measure_host_memory(senders[0][0], supervisor.trial.record, "trainer_memory")
         return sync
 
     def close(self) -> None:

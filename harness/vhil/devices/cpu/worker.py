@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import resource
 from collections.abc import Sequence
 from functools import partial
 from inspect import isclass
@@ -41,6 +42,10 @@ class CpuWorker(DeviceWorker):
             if trim := getattr(ctypes.CDLL(None), release, None):
                 trim(0)
         return psutil.Process().memory_info().rss
+
+    def memory_of_this_process(self) -> tuple[int, int]:
+        now = psutil.Process().memory_info().rss
+        return now, max(now, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
 
     def memory_total(self) -> int:
         return psutil.virtual_memory().total

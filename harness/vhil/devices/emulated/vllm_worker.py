@@ -40,6 +40,11 @@ class EmulatedVllmWorker(_CpuWorker):
     sleep = _GpuWorker.sleep
     wake_up = _GpuWorker.wake_up
 
+    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        # The CPU's worker would look for that share of the host's memory, and not of the card's.
+        with mock.patch.object(vllm_config.cache_config, "gpu_memory_utilization", 0.0):
+            super().__init__(vllm_config, *args, **kwargs)
+
     def init_device(self) -> None:
         _stand_in_for_the_runtime()
         if self.scheduler_config.async_scheduling or self.parallel_config.enable_eplb:
