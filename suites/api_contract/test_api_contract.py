@@ -6,7 +6,7 @@ import pytest
 
 from vhil import ContractKind, check_contract, describe_drift
 
-pytestmark = pytest.mark.premerge
+pytestmark = pytest.mark.reads_source
 each_kind = pytest.mark.parametrize("kind", list(ContractKind), ids=lambda kind: kind.value)
 
 

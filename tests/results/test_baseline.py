@@ -173,6 +173,7 @@ def test_what_a_narrower_selection_leaves_out_is_not_gone(nights, then, now):
         ("rate", "MB/s", [100, 101, 99, 60, 61, 60], [("worse", 3)]),
         ("rate", "MB/s", [100, 101, 99, 160, 161, 160], [("better", 3)]),
         ("memory", "MB", [400, 1600], [("worse", 1)]),
+        ("memory", "MB", [400, 400, 1600], [("worse", 2)]),
         ("memory", "MB", [400] * 4 + [1600] * 26, [("worse", 4)]),
         ("memory", "MB", [0.05] * 5 + [0.06] * 5, []),
         ("memory", "MB", [-2, 0, 1, -1, 0.5, 2], []),

@@ -45,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow-flaky", action="store_true", help="accept a test that failed and then passed"
     )
     parser.add_argument(
+        "--require-tested", action="store_true", help="fail if no test runs some changed code"
+    )
+    parser.add_argument(
         "--out",
         type=Path,
         default=gate_folder.DEFAULT,
@@ -88,6 +91,8 @@ def _gate(args: argparse.Namespace) -> int:
     verdict = judge(
         runs, allow_flaky=args.allow_flaky, gate=True, require=args.require, remarks=found.unread
     )
+    if args.require_tested:
+        verdict.require_tested()
     if args.baseline:
         histories = read_history(baselines, verdict.targets)
         verdict.findings += lost_ground(verdict.targets, histories)

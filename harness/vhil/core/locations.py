@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 ROOT = PACKAGE if (PACKAGE / "suites").is_dir() else PACKAGE.parents[1]
 SUITES = ROOT / "suites"
 TARGETS = ROOT / "targets"
+_LONGEST_SCRATCH_ROOT = 16
 
 
 def expanded(path: str) -> Path:
@@ -60,3 +61,9 @@ def top_package(file: Path) -> Path | None:
 
 def suite_names() -> list[str]:
     return sorted({test.parent.name for test in SUITES.glob("*/test_*.py")})
+
+
+def scratch_root() -> Path:
+    """Short, since sockets are made under it, and a socket's path holds 107 bytes."""
+    root = tempfile.gettempdir()
+    return Path(root if len(root) <= _LONGEST_SCRATCH_ROOT else "/tmp")

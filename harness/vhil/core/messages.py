@@ -33,6 +33,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Extend:
+    """Become another warm parent, which has these modules too."""
+
+    modules: tuple[str, ...]
+    without: tuple[str, ...]
+    """Packages that it must not come to hold, since it outlives an edit to them."""
+
+
+@dataclass(frozen=True)
 class Call(Generic[R]):
     """Of a function that returns an `R`."""
 

@@ -170,6 +170,12 @@ class Problem(BaseModel):
     exit_code: int
 
 
+class UntestedChange(BaseModel):
+    file: str
+    lines: list[int]
+    """As the changed file numbers them."""
+
+
 class AcceptedChange(BaseModel):
     test: str
     measurement: str
@@ -204,6 +210,12 @@ class RunInfo(BaseModel):
     nothing_affected: str | None = None
     """Why `--changed` selected no test. The one case in which an empty run is good."""
     selection_reasons: list[str] = []
+    untested_changes: list[UntestedChange] = []
+    """Changed code that no test runs."""
+    coverage_judged: list[str] = []
+    """The changed files of which a record of coverage could tell that."""
+    coverage: bool = False
+    """It recorded coverage, which slows it."""
     problems: list[Problem] = []
     host: str = ""
     python: str = ""

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -32,6 +33,24 @@ def print_json(value: Any) -> None:
     getattr(sys.stdout, "send", sys.stdout.write)(f"{text}\n")
 
 
+class _StatusLine:
+    """A terminal's last line, which any other output goes above."""
+
+    def __init__(self) -> None:
+        self._shown = ""
+        self.is_mid_line = False
+
+    def show(self, text: str) -> None:
+        text = as_text(text)[: shutil.get_terminal_size().columns - 1] * (not self.is_mid_line)
+        if text != self._shown:
+            with contextlib.suppress(OSError):
+                os.write(1, f"\r\x1b[K{text}".encode())
+            self._shown = text
+
+
+status_line = _StatusLine()
+
+
 class _Screen:
     """Writes whole lines. If nobody reads them, the command still ends with its true exit code."""
 
@@ -57,6 +76,9 @@ class _Screen:
     def send(self, text: str) -> None:
         if not (stream := self._stream):
             return
+        if text:
+            status_line.show("")
+            status_line.is_mid_line = not text.endswith("\n")
         try:
             encoding = stream.encoding or "utf-8"
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))

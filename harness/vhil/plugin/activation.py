@@ -7,6 +7,7 @@ from vhil.core.secrets import redact
 from vhil.core.terminal import as_text
 from vhil.plugin import fixtures
 from vhil.plugin.attempts import Attempts
+from vhil.plugin.covering import Covering
 from vhil.plugin.ids import Ids
 from vhil.plugin.journal import Journal
 from vhil.plugin.markers import register_markers
@@ -34,6 +35,8 @@ def register_features(config: pytest.Config) -> None:
         "planner": Planner(run),
         "attempts": Attempts(run),
     }
+    if run.settings.coverage and not run.collect_only:
+        features["covering"] = Covering(run)
     if not run.is_worker and not run.collect_only:
         progress = Progress(run) if run.settings.managed else None
         features["journal"] = Journal(run, progress.show if progress else lambda result: None)

@@ -17,6 +17,7 @@ _MARKERS = (
     "shares_engine(*parameters): run the file's tests with equal values of these one after another",
     "exploratory: tries new inputs in each run, so a failure is newly found, not newly failing",
     "survey: one row of a table; with a baseline in which it passed, to skip is a regression",
+    "reads_source: reads the stack's files without running them, so coverage never leaves it out",
     "premerge: run in both tiers, as an unmarked test does",
     "nightly: run in the nightly tier only",
 )

@@ -148,7 +148,7 @@ class Planner:
             self._check_collection(items)
             planned = [
                 PlannedTest(nodeid=item.nodeid, suite=suite_of(item), group=engine_group(item))
-                for item in self._in_tier(items)
+                for item in self._affected(self._in_tier(items))
             ]
         except UsageError as error:
             self._run.post(problems=[Problem(message=str(error), exit_code=error.exit_code)])
@@ -188,11 +188,19 @@ class Planner:
         nightly = self._run.settings.tier == "nightly"
         return [item for item in items if nightly or not item.stash[DEMANDS].nightly]
 
+    def _affected(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        if self._run.settings.spared is None:
+            return items
+        spared, is_known = set(self._run.settings.spared), self._run.settings.info is not None
+        return [i for i in items if i.nodeid not in spared and not (is_known and self._unmet(i))]
+
     def _select(self, items: list[pytest.Item]) -> Shard:
         settings, tier = self._run.settings, self._in_tier(items)
         if items and not tier and settings.assigned is None and not settings.one_of_several:
             option = "--tier" if settings.managed else "--vhil-tier"
             raise UsageError(f"every selected test is nightly. Add {option} nightly.")
+        place = {nodeid: number for number, nodeid in enumerate(settings.first)}
+        tier = sorted(self._affected(tier), key=lambda item: place.get(item.nodeid, len(place)))
         groups = {item.nodeid: engine_group(item) for item in tier}
         [ours], shard = share_out([groups], settings.durations, settings.shard)
         if settings.assigned is not None:

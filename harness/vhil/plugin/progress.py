@@ -8,6 +8,7 @@ from vhil.core.records import Result
 from vhil.core.text import one_line
 from vhil.plugin.state import Run
 from vhil.results.console import progress_line
+from vhil.results.digest import TROUBLE
 
 
 class Progress:
@@ -32,7 +33,11 @@ class Progress:
 
     def show(self, result: Result) -> None:
         self._done += 1
-        print(progress_line(result, self._done, self._total), flush=True)
+        is_quiet = self._run.settings.quiet
+        if result.outcome in TROUBLE or not is_quiet:
+            print(progress_line(result, self._done, self._total), flush=True)
+        if result.outcome in TROUBLE and is_quiet and result.logs:
+            print(f"  log: {one_line(str(self._run.folder / result.logs[0]))}", flush=True)
 
     @cached_property
     def _total(self) -> int:

@@ -123,7 +123,8 @@ class DeviceScheduler:
             replace(job, devices=min(job.devices, devices))
             for job in jobs_of(plan, settings.durations, grouped=settings.shuffle is None)
         ]
-        return best_order(jobs, devices, self._expected) if settings.shuffle is None else jobs
+        keeps_order = settings.shuffle is not None or settings.first
+        return jobs if keeps_order else best_order(jobs, devices, self._expected)
 
     def _dispatch(self) -> None:
         busy = sum(worker.job.devices for worker in self._workers.values() if worker.job)

@@ -21,6 +21,8 @@ from vhil.run.mailbox import Mailbox
 from vhil.run.settings import Settings
 from vhil.run.suites import touched_suites
 from vhil.supervisor import Supervisor
+from vhil.supervisor.fork_server import Sharing
+from vhil.supervisor.line_collector import LineCollector
 
 WORKER_INPUT = "vhil_settings"
 
@@ -79,6 +81,10 @@ class Run:
             supervisor.limits = supervisor.limits.model_copy(
                 update={"call_seconds": settings.call_seconds}
             )
+        if settings.parents:
+            supervisor.fork_server.sharing = Sharing(settings.parents, settings.watching)
+        if settings.coverage:
+            supervisor.fork_server.lines = LineCollector(self.info.packages)
         self.config.add_cleanup(supervisor.close)
         return supervisor
 

@@ -29,6 +29,7 @@ from vhil.core.messages import (
     Returned,
     Started,
 )
+from vhil.process.debugger import is_stopped
 from vhil.process.failures import ChildCrashed, ChildFlooded, ChildHung, ChildRaised
 from vhil.process.linux import describe_exit, exit_of_zombie
 from vhil.process.stacks import collect_stacks
@@ -51,7 +52,7 @@ class Child:
         launch: Launch,
         channel: Connection,
         lifeline: Connection,
-        parent: "subprocess.Popen[bytes]",
+        parent: "subprocess.Popen[bytes] | None",
         parent_log: Path,
     ) -> None:
         self.name = name
@@ -60,6 +61,7 @@ class Child:
         self.closed = False
         self.peers: Sequence[Child] = ()
         """Children that this one may be waiting for. If it hangs, their stacks are saved too."""
+        self.before_closing: Callable[[], None] = lambda: None
         self._channel = channel
         self._lifeline = lifeline
         self._parent = parent
@@ -114,6 +116,7 @@ class Child:
         if self.closed:
             return
         self.closed = True
+        self.before_closing()
         with contextlib.suppress(OSError, EOFError):
             with _as_socket(self._lifeline) as lifeline:
                 lifeline.shutdown(socket.SHUT_WR)
@@ -177,11 +180,12 @@ class Child:
 
     def _why_not_started(self) -> Died:
         """Also copies the end of the parent's log, which has the story, into the child's."""
+        code = None
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._parent.wait(_LAST_WORDS_SECONDS)
+            code = self._parent.wait(_LAST_WORDS_SECONDS) if self._parent else None
         with contextlib.suppress(OSError):
             self.log.write_bytes(self._parent_log.read_bytes()[-_PARENT_LOG_BYTES:])
-        if (code := self._parent.returncode) is None:
+        if code is None:
             return Died("could not start")
         why = f"the process that imports the stack {describe_exit(code)}"
         return Died(f"could not start: {why}", code)
@@ -217,7 +221,7 @@ class Child:
             if self._keeper:
                 tree = self._keeper.children(recursive=True)
                 stacks += collect_stacks(tree, self.scratch / "stacks")
-            elif self._parent.poll() is None:
+            elif self._parent and self._parent.poll() is None:
                 stacks += "It had not started: the stack was still being imported.\n"
                 stacks += collect_stacks([psutil.Process(self._parent.pid)], self._parent_log)
                 self._parent.kill()  # Or every later child would queue behind this import.
@@ -250,6 +254,8 @@ def gather(calls: Sequence[tuple[Child, Request]], timeout: float) -> list[Any]:
                     busy.remove(child)
                 else:
                     child._check_alive()
+            if is_stopped():
+                deadline = time.monotonic() + timeout
             if busy and time.monotonic() > deadline:
                 summary = f"{busy[0].name} hung: {busy[0]._doing} did not end in {timeout:g} s"
                 everyone = dict.fromkeys([*busy, *results, *busy[0].peers])

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from vhil.core.messages import Died, Flooded, Launch, Started
 from vhil.process.created import CREATED_VARIABLE, remove_created
+from vhil.process.lines import resume_recording
 from vhil.process.linux import adopt_orphans, describe_exit, die_with_parent
 from vhil.process.serve import serve
 from vhil.process.startup import STACKS_VARIABLE, enable_stack_dumps
@@ -79,6 +80,7 @@ def _become_child(launch: Launch, channel: int) -> NoReturn:
         tempfile.tempdir = None
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         enable_stack_dumps()
+        resume_recording()
         serve(channel)
     except BaseException:
         traceback.print_exc()

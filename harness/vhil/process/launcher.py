@@ -6,27 +6,65 @@ import secrets
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from vhil.core.messages import Launch
+from vhil.core.locations import scratch_root
+from vhil.core.messages import Extend, Launch
 from vhil.process.child import Child
 from vhil.process.startup import HOOKS_VARIABLE
 
 _BOOT = Path(__file__).parent / "boot"
-# Ray and ZeroMQ put sockets in a child's scratch folder, and a socket's path holds 107 bytes.
-_LONGEST_SCRATCH_ROOT = 16
 
 
 def new_scratch_path() -> Path:
-    root = tempfile.gettempdir()
-    short_root = root if len(root) <= _LONGEST_SCRATCH_ROOT else "/tmp"
-    return Path(short_root) / f"vhil-{secrets.token_hex(4)}"
+    return scratch_root() / f"vhil-{secrets.token_hex(4)}"
 
 
-class Launcher:
+class Parent:
+    """A warm parent, by the socket that it takes requests on."""
+
+    def __init__(self, requests: socket.socket, log: Path) -> None:
+        self.requests, self.log = requests, log
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def alive(self) -> bool:
+        """It never writes to that socket, so only its end makes it readable."""
+        return not wait([self.requests], 0)
+
+    def start(self, name: str, launch: Launch) -> Child:
+        channel, their_channel = Pipe()
+        launch.log.parent.mkdir(parents=True, exist_ok=True)
+        with their_channel:
+            lifeline = self._ask(launch, their_channel.fileno())
+        return Child(name, launch, channel, lifeline, self._process, self.log)
+
+    def extended(self, extension: Extend) -> "Parent":
+        """A copy of it that goes on to import more. It ends when its socket is closed."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._ask(extension, theirs.fileno()).close()
+        return Parent(ours, self.log)
+
+    def close(self) -> None:
+        self.requests.close()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _ask(self, request: Launch | Extend, descriptor: int) -> Connection:
+        lifeline, their_lifeline = Pipe()
+        # If the parent has died, the child's first call reports it.
+        with their_lifeline, contextlib.suppress(ConnectionError):
+            socket.send_fds(self.requests, [b"\0"], [descriptor, their_lifeline.fileno()])
+            lifeline.send(request)
+        return lifeline
+
+
+class Launcher(Parent):
     def __init__(
         self,
         environment: Mapping[str, str],
@@ -35,13 +73,13 @@ class Launcher:
         preload: Sequence[str] = (),
     ) -> None:
         """`environment` and the start-up `hooks` are in force before `preload` is imported."""
-        self.log = log
         search_path = [
             str(Path(entry).absolute())
             for entry in environment.get("PYTHONPATH", "").split(os.pathsep)
             if entry
         ]
-        self._requests, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
+        super().__init__(ours, log)
         log.parent.mkdir(parents=True, exist_ok=True)
         with theirs, log.open("ab") as output:
             self._process = subprocess.Popen(
@@ -59,23 +97,3 @@ class Launcher:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def start(self, name: str, launch: Launch) -> Child:
-        channel, their_channel = Pipe()
-        lifeline, their_lifeline = Pipe()
-        launch.log.parent.mkdir(parents=True, exist_ok=True)
-        # If the parent has died, the child's first call reports it.
-        with their_channel, their_lifeline, contextlib.suppress(ConnectionError):
-            ends = [their_channel.fileno(), their_lifeline.fileno()]
-            socket.send_fds(self._requests, [b"\0"], ends)
-            lifeline.send(launch)
-        return Child(name, launch, channel, lifeline, self._process, self.log)
-
-    def close(self) -> None:
-        self._requests.close()
-        self._process.kill()
-        self._process.wait()

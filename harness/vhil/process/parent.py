@@ -7,11 +7,12 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from vhil.core.attach import import_if_present
-from vhil.core.messages import Launch
+from vhil.core.messages import Extend, Launch
 from vhil.process.keeper import keep
 from vhil.process.linux import die_with_parent
 from vhil.process.startup import DUMP_STACK_SIGNAL
@@ -21,14 +22,17 @@ def main(descriptor: int, modules: list[str]) -> None:
     die_with_parent()
     faulthandler.register(DUMP_STACK_SIGNAL, 2)
     requests = socket.socket(fileno=descriptor)
-    warm = _preload(modules)
+    _serve(requests, _preload(modules))
+
+
+def _serve(requests: socket.socket, warm: bool) -> None:
     while True:
         _, descriptors, _, _ = socket.recv_fds(requests, 1, 2)
         if not descriptors:
             return
         channel, lifeline = descriptors[0], Connection(descriptors[1])
         try:
-            launch: Launch = lifeline.recv()
+            launch: Launch | Extend = lifeline.recv()
         except (EOFError, ConnectionError):
             return
         sys.stdout.flush()
@@ -37,7 +41,13 @@ def main(descriptor: int, modules: list[str]) -> None:
             try:
                 if os.fork() == 0:
                     requests.close()
-                    keep(launch if warm else replace(launch, fresh=True), channel, lifeline)
+                    if isinstance(launch, Extend):
+                        lifeline.close()
+                        warm = warm and _preload(launch.modules)
+                        warm = warm and sys.modules.keys().isdisjoint(launch.without)
+                        _serve(socket.socket(fileno=channel), warm)
+                    else:
+                        keep(launch if warm else replace(launch, fresh=True), channel, lifeline)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -47,7 +57,7 @@ def main(descriptor: int, modules: list[str]) -> None:
         lifeline.close()
 
 
-def _preload(modules: list[str]) -> bool:
+def _preload(modules: Sequence[str]) -> bool:
     """A failed import leaves half a stack behind. Fresh children then meet the error themselves."""
     gc.disable()
     try:

@@ -49,7 +49,7 @@ class _Comparer:
     def compare(self) -> Comparison:
         found = self._found
         found.changes = [*self._of_outcomes(), *self._of_measurements(), *self._gone()]
-        found.changes.sort(key=lambda change: (get_args(Kind).index(change.kind), not change.new))
+        found.changes.sort(key=lambda c: (get_args(Kind).index(c.kind), not c.new, -c.factor))
         if self._tonight:
             now = next(iter(self._tonight.values())).run.stack
             found.stack = differences(self._history.runs[-1].stack, now)
@@ -114,7 +114,7 @@ class _Comparer:
             changes = list(self._of_series(series, earlier))
             self._found.trends.append(_trend(series, changes))
             yield from changes
-        self._found.trends.sort(key=lambda trend: not trend.changes[0].is_worse)
+        self._found.trends.sort(key=lambda t: (not t.changes[0].is_worse, -t.changes[0].factor))
         steady = [s for s in every if not s.shifts and s.key[2] != "error" and s.values[1:]]
         steady.sort(key=lambda series: not (series.latest and series.latest.noise))
         self._found.trends += [_trend(series, []) for series in steady[:_MOST_STEADY]]

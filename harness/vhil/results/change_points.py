@@ -71,7 +71,9 @@ def find_shifts(rows: Rows, rule: Rule, measured_noise: Rows) -> list[list[Shift
 def _noise(rows: Rows, rule: Rule) -> Rows:
     """From the differences between neighbours, to which a step adds only one."""
     gaps = np.abs(np.diff(rows)) / math.sqrt(2)
-    rough = np.maximum(1.4826 * np.median(gaps, axis=1, keepdims=True), rule.noise)
+    # Two more of no size, so that in a short series the step is not its own measure.
+    middle = np.median(np.pad(gaps, [(0, 0), (0, 2)]), axis=1, keepdims=True)
+    rough = np.maximum(1.4826 * middle, rule.noise)
     squares = np.square(np.minimum(gaps, 2.5 * rough)).sum(axis=1)
     noise: Rows = np.sqrt((squares + 4 * rule.noise**2) / (gaps.shape[1] + 4))
     return np.maximum(noise, rule.least / 5)

@@ -1,5 +1,6 @@
 """What a comparison with earlier nights finds, as data and as sentences."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -38,6 +39,12 @@ class Change:
     @property
     def is_worse(self) -> bool:
         return self.kind not in ("fixed", "better", "gone")
+
+    @property
+    def factor(self) -> float:
+        """How many times larger or smaller a measurement became."""
+        low, high = sorted([self.before or 1, self.after or 1])
+        return high / low
 
     @property
     def what(self) -> str:
@@ -108,7 +115,16 @@ def moment(started: str) -> str:
 
 
 def went(stack: Differences) -> list[str]:
-    return [f"{name} went from {old} to {new}" for name, (old, new) in stack.items()]
+    lines = (f"{name} went from {old} to {new}" for name, (old, new) in stack.items())
+    return [re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28}\b", r"\1", line) for line in lines]
+
+
+def together(changes: Sequence[Change]) -> list[list[Change]]:
+    """Those of one kind that began in the same run, which most often have one cause."""
+    groups: dict[tuple[object, ...], list[Change]] = {}
+    for change in changes:
+        groups.setdefault((change.kind, change.since, change.last_good), []).append(change)
+    return list(groups.values())
 
 
 def remarks(comparisons: Sequence[Comparison]) -> Iterator[str]:

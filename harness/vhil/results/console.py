@@ -1,5 +1,6 @@
 """What a run or a gate shows in the terminal: a line a test, and the closing text."""
 
+import os
 from collections.abc import Iterator, Sequence
 
 from vhil.core.records import Result
@@ -21,16 +22,16 @@ def progress_line(result: Result, done: int, total: int, where: str = "") -> str
     return f"{state} {one_line(where + result.nodeid + why[:_LONGEST_REASON])}"
 
 
-def closing_text(runs: Sequence[TargetRun], verdict: Verdict) -> str:
+def closing_text(runs: Sequence[TargetRun], verdict: Verdict, brief: bool = False) -> str:
+    """`brief` leaves the known issues to their count."""
     reasons = dict.fromkeys(reason for run in runs for reason in run.info.selection_reasons)
     sections = [
         _table(verdict),
-        _failures(verdict),
-        _listed("Known issues", digest.known_issues(verdict.targets)),
+        _failures(verdict, runs),
+        _listed("Known issues", [] if brief else digest.known_issues(verdict.targets)),
         _listed("Selected by changed paths", list(reasons)),
-        _listed(
-            "Since the baseline", [*_changes(verdict.changes), *remarks(verdict.comparisons)]
-        ),
+        _listed("Since the baseline", [*_changes(verdict.changes), *remarks(verdict.comparisons)]),
+        _listed("Changed code that no test runs", verdict.untested),
         _listed("Notes", verdict.notes),
         _verdict(verdict),
     ]
@@ -51,7 +52,7 @@ def _table(verdict: Verdict) -> Iterator[str]:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
-def _failures(verdict: Verdict) -> Iterator[str]:
+def _failures(verdict: Verdict, runs: Sequence[TargetRun]) -> Iterator[str]:
     # Log text never starts a line, where a CI system would take it for a command.
     groups = digest.by_cause(verdict.targets)
     for number, group in enumerate(groups[:_MOST_CAUSES]):
@@ -63,6 +64,10 @@ def _failures(verdict: Verdict) -> Iterator[str]:
             yield f"  advice: {one_line(group.cause.advice)}"
         for target, result in group.tests[:_MOST_TESTS]:
             yield f"  [{one_line(target)}] {one_line(result.nodeid)}"
+            folders = [run.folder for run in runs if run.info.target == target]
+            logs = (f / log for log in digest.telling_attempt(result).logs[:1] for f in folders)
+            if log := next(filter(os.path.exists, logs), None):
+                yield f"    log: {one_line(str(log))}"
             if result.rerun:
                 yield f"    rerun: {one_line(result.rerun)}"
         if len(group.tests) > _MOST_TESTS:

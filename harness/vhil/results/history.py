@@ -76,7 +76,7 @@ class Seen(NamedTuple):
     """The kinds of device, and the dtype."""
     models: frozenset[str]
     engine: str
-    """Whether it was new, shared or stock."""
+    """Whether it was new, shared or stock, and slowed by coverage."""
     values: dict[Key, float | None]
 
 
@@ -190,7 +190,7 @@ def _seen_in(run: Run, lines: Iterable[_Line]) -> list[tuple[str, Seen]]:
             line.get("survey", False),
             platforms.get(line.get("node", ""), platforms[""]),
             _without_seeds(line.get("models", ())),
-            str(line.get("evidence", {}).get("engine", "")),
+            str(line.get("evidence", {}).get("engine", "")) + " with coverage" * info.coverage,
             values,
         )
         seen.append((line["nodeid"] if is_redacted else _redacted(line["nodeid"]), one))

@@ -22,7 +22,9 @@ _MARKS = {ExitCode.OK: "✅", ExitCode.REGRESSION: "❌"}
 def summary_markdown(verdict: Verdict) -> str:
     tests = digest.tally(digest.totals(verdict.targets)) or "no tests"
     mark = (
-        "⚠️" if verdict.got_worse and not verdict.exit_code else _MARKS.get(verdict.exit_code, "⚠️")
+        "⚠️"
+        if (verdict.got_worse or verdict.untested) and not verdict.exit_code
+        else _MARKS.get(verdict.exit_code, "⚠️")
     )
     blocks = [
         f"## {mark} vhil: {words(verdict.title)}",
@@ -30,6 +32,7 @@ def summary_markdown(verdict: Verdict) -> str:
         _bullets(verdict.reasons),
         _grid(verdict),
         *_failures(verdict),
+        _section("Changed code that no test runs", verdict.untested),
         *_changes(verdict),
         _section("Surveys", [f"{s.target}, {s.test}: {s.tally}" for s in surveys(verdict.targets)]),
         _section("Known issues", digest.known_issues(verdict.targets)),

@@ -12,6 +12,7 @@ from vhil.results import completeness
 from vhil.results.changes import Change, Comparison
 from vhil.results.folder import TargetRun
 from vhil.results.merge import Target, cannot_attach, merge
+from vhil.results.untested import describe_untested
 
 _BUILT_IN = {path.stem for path in TARGETS.glob("*.toml")}
 _SIGNALS = (ExitCode.TERMINATED, ExitCode.INTERRUPTED)
@@ -54,12 +55,26 @@ class Verdict:
         return sum(change.is_worse for change in self.changes)
 
     @property
+    def untested(self) -> list[str]:
+        return describe_untested(self.targets)
+
+    def require_tested(self) -> None:
+        if self.untested:
+            message = f"no test runs some of the changed code: {some(self.untested)}"
+            self.findings.append(Finding("vhil", message))
+        elif not any(run.info.coverage_judged for each in self.targets for run in each.runs):
+            message = "--require-tested had nothing to go by: coverage judged no changed file"
+            self.findings.append(Finding("vhil", message, ExitCode.OK))
+
+    @property
     def title(self) -> str:
         """All that a reader of one line should know."""
         day = max((run.info.started for each in self.targets for run in each.runs), default="")
         worse = f"{self.got_worse:,} got worse" if self.got_worse else "nothing got worse"
         is_compared = any(comparison.nights for comparison in self.comparisons)
-        return ", ".join(filter(None, [self.headline, one_line(day[:10]), worse * is_compared]))
+        untested = "some changes are untested" * bool(self.untested)
+        parts = self.headline, one_line(day[:10]), worse * is_compared, untested
+        return ", ".join(filter(None, parts))
 
     @property
     def exit_code(self) -> ExitCode:

@@ -11,7 +11,9 @@ from vhil.run.folders import earlier_targets
 from vhil.run.recorder import Recorder
 
 
-def conclude(recorders: Sequence[Recorder], allow_flaky: bool = False) -> tuple[ExitCode, str]:
+def conclude(
+    recorders: Sequence[Recorder], allow_flaky: bool = False, brief: bool = False
+) -> tuple[ExitCode, str]:
     """Returns the exit code and the closing text."""
     folders = {recorder.target.name: recorder.folder for recorder in recorders}
     out, runs = recorders[0].folder.parent, [recorder.read() for recorder in recorders]
@@ -24,4 +26,4 @@ def conclude(recorders: Sequence[Recorder], allow_flaky: bool = False) -> tuple[
     with publishing(verdict, out, folders):
         write_reports(verdict, out, folders)
     add_to_step_summary(verdict)
-    return verdict.exit_code, f"{closing_text(runs, verdict)}\nReports: {out}"
+    return verdict.exit_code, f"{closing_text(runs, verdict, brief)}\nReports: {out}"

@@ -36,6 +36,7 @@ def describe_run(target: Target, settings: Settings) -> RunInfo:
         needed_suites=needed,
         warnings=[*settings.notes, *_expired(target, now())],
         selection_reasons=settings.selection_reasons,
+        coverage=settings.coverage,
         host=platform.node(),
         python=platform.python_version(),
         dtype=target.dtype,

@@ -1,6 +1,6 @@
 """Runs one target's pytest processes in turn, and closes its record whatever befalls them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import pytest
 
@@ -20,6 +20,7 @@ def run_target(
     signals: Forwarder,
     options: Sequence[str] = (),
     quiet: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """`tests` are absolute paths or test ids, and `options` are pytest's."""
     try:
@@ -27,7 +28,7 @@ def run_target(
             calls = pytest_calls(recorder.open(), tests, [*TERSE, *options])
             if len(calls) > 1:
                 recorder.set_plan(plan_jointly(calls, signals))
-            _run_in_turn(recorder, calls, signals, quiet)
+            _run_in_turn(recorder, calls, signals, quiet, meanwhile)
     except VhilError as error:
         recorder.problem(str(error), error.exit_code)
     if signals.received:
@@ -36,15 +37,23 @@ def run_target(
 
 
 def _run_in_turn(
-    recorder: Recorder, calls: Sequence[PytestCall], signals: Forwarder, quiet: bool
+    recorder: Recorder,
+    calls: Sequence[PytestCall],
+    signals: Forwarder,
+    quiet: bool,
+    meanwhile: Callable[[], None],
 ) -> None:
+    def sync() -> None:
+        recorder.sync()
+        meanwhile()
+
     done = 0
     for call in calls:
         assigned = call.settings.assigned
         if signals.received or (assigned is not None and not any(assigned.values())):
             continue
         call.settings.done_before = done
-        status = call_pytest(call, signals, recorder.sync, quiet)
+        status = call_pytest(call, signals, sync, quiet)
         if not signals.received:
             recorder.pytest_ended(status)
         failed = status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import time
+from collections.abc import Callable
 
 import pytest
 
@@ -18,6 +19,7 @@ from vhil.run.listing import Listing
 from vhil.run.mailbox import Mailbox, unnamed_file
 from vhil.run.opening import describe_run, inspect_machine, now
 from vhil.run.settings import Settings
+from vhil.selection.coverage_record import PARTS
 from vhil.supervisor.children import late_leaks, log_folders
 
 _QUICK_SECONDS = 0.05
@@ -30,6 +32,8 @@ class Recorder:
         self.folder = settings.report_dir / target.name
         self.info = describe_run(target, settings)
         self.logs = settings.logs or prepare_target_folder(self.folder)
+        self._earlier_parts = set(self.folder.glob(PARTS))
+        self.before_closing: Callable[[], None] = lambda: None
         self._settings = settings
         self._stack = contextlib.ExitStack()
         self._mailbox: Mailbox | None = None
@@ -115,13 +119,28 @@ class Recorder:
         folders = log_folders(self.logs, (test.nodeid for test in self.info.planned))
         folders += [self.logs / node.name for node in self.info.nodes]
         written = (path for folder in folders for path in folder.rglob("*") if not path.is_dir())
-        self.info.files = stamps(written, self.folder)
+        parts = self.folder.glob(PARTS) if self.info.coverage else ()
+        own = [part for part in parts if part not in self._earlier_parts]
+        self.info.files = stamps([*written, *own], self.folder)
+        if self._settings.spared is not None:
+            self._need_only_what_was_selected()
+        self.before_closing()
         self.info.finished = now()
         if self.info.unsettled:
             others = read_results(self.folder, RunInfo(target=self.info.target)).results
             settled = {result.nodeid for result in others}
             self.info.unsettled = [r for r in self.info.unsettled if r.nodeid not in settled]
         self._save()
+
+    def _need_only_what_was_selected(self) -> None:
+        info = self.info
+        for suite in [suite for suite, tests in info.suite_tests.items() if not tests]:
+            del info.suite_tests[suite]
+            for suites in (info.needed_suites, info.required_suites):
+                suites[:] = [each for each in suites if each != suite]
+        is_narrowed = self._settings.pytest_arguments and info.suite_tests
+        if not (info.planned or info.shard.plan_size or info.problems or is_narrowed):
+            info.nothing_affected = "; ".join(info.selection_reasons)
 
     def read(self) -> TargetRun:
         """As the gate will find it, and with whatever a full disk kept out of the file."""

@@ -24,6 +24,16 @@ class Settings(BaseModel):
     whole_suites: list[str] = []
     affected_suites: list[str] | None = None
     """With `--changed`, all the built-in suites that the change calls for."""
+    spared: list[str] | None = None
+    """With `--coverage-from`, the tests that the change cannot affect."""
+    first: list[str] = []
+    """Tests to run before the others, in this order."""
+    coverage: bool = False
+    parents: Path | None = None
+    """Where to ask for warm parents, if `vhil run` holds them."""
+    watching: bool = False
+    quiet: bool = False
+    """`vhil run` shows the progress, so only a test in trouble gets a line."""
     pytest_arguments: list[str] = []
     ray: str | None = None
     notes: list[str] = []

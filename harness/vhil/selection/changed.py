@@ -10,18 +10,20 @@ from pathlib import Path
 
 import webencodings
 from pydantic import BaseModel
+from unidiff.patch import PatchedFile
 
 from vhil.core.errors import UsageError
 from vhil.core.reading import open_input, read_within, refuse_wide
 from vhil.core.text import clip, one_line, some
 from vhil.core.toml import read_toml
+from vhil.selection.diffs import paths_of, read_diff
 
 PATH_MAP = Path(__file__).with_name("paths.toml")
 MOST_MEGABYTES = 16
 MOST_SECONDS = 30
 
 _LONGEST_PATH = 4096
-_ADVICE = "Write them with `git diff --name-only --no-renames BASE... > FILE`."
+_ADVICE = "Write them with `git diff --no-renames BASE... > FILE`."
 # What `git diff --name-status` puts before a path.
 _STATUS = re.compile(r"(?<![^\r\n\0])[ACDMRTUXB][0-9]{0,3}[\t\0]")
 # Anywhere else, a space parts two paths.
@@ -45,12 +47,30 @@ class Affected:
     reasons: list[str]
 
 
-def affected(changed_file: Path, suites: Sequence[str]) -> Affected:
-    """`changed_file` is what `git diff --name-only` prints, or `-` for standard input."""
-    entries = dict.fromkeys(_entries(_read(changed_file)))
-    if not entries:
+@dataclass
+class Changed:
+    entries: list[str]
+    """Each should be a path."""
+    diff: list[PatchedFile] | None
+    source: Path
+
+
+def read_changed(changed_file: Path) -> Changed:
+    """What `git diff` prints, with `--name-only` or without. `-` is standard input."""
+    text = _read(changed_file)
+    try:
+        diff = read_diff(text)
+    except ValueError as error:
+        return Changed([f"a damaged diff ({error})"], None, changed_file)
+    paths = _entries(text) if diff is None else (path for file in diff for path in paths_of(file))
+    return Changed(list(dict.fromkeys(paths)), diff, changed_file)
+
+
+def affected(changed: Changed, suites: Sequence[str]) -> Affected:
+    """By the path map."""
+    if not (entries := changed.entries):
         # More often a failed `git diff` than an empty commit.
-        return Affected(list(suites), [f"{changed_file} lists no path, so every suite runs"])
+        return Affected(list(suites), [f"{changed.source} lists no path, so every suite runs"])
 
     table = read_toml(PATH_MAP)
     rules = [Rule(**rule) for rule in table["rule"]]

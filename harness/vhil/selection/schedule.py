@@ -39,11 +39,15 @@ class JobQueue:
         self._by_width[job.devices].appendleft((-1, job))
 
 
+def expected_seconds(test: PlannedTest, durations: Mapping[str, float]) -> float:
+    return durations.get(test.nodeid, _ENGINE_SECONDS if test.group else _OTHER_SECONDS)
+
+
 def jobs_of(
     plan: Sequence[PlannedTest], durations: Mapping[str, float], grouped: bool = True
 ) -> list[Job]:
     def seconds(test: PlannedTest) -> float:
-        return durations.get(test.nodeid, _ENGINE_SECONDS if test.group else _OTHER_SECONDS)
+        return expected_seconds(test, durations)
 
     groups: dict[object, list[int]] = defaultdict(list)
     for place, test in enumerate(plan):

@@ -102,6 +102,8 @@ class Supervisor:
         with self._lock:
             self._testing = True
         folder = log_folder(self._log_root, name)
+        if lines := self.fork_server.lines:
+            lines.begin_test()
         self.trial = Trial(name, device_count, folder, blocking, record=Record(folder))
         return self.trial
 
@@ -116,6 +118,8 @@ class Supervisor:
         if kept and kept.reusable and kept.child.alive and not (failed or last or trial.blocking):
             self._idle, kept.last_user = kept, trial.name
             self._children.remove(kept.child)
+            if lines := self.fork_server.lines:
+                lines.collect_from(kept.child)
         ended = bool(self._children)
         self.close_children()
         if ended or (failed and trial.devices):
@@ -178,6 +182,11 @@ class Supervisor:
         self._shared.append(shared)
         return shared
 
+    def mark_started(self, child: Child) -> None:
+        """All that it has run so far counts for each test that comes to use it."""
+        if lines := self.fork_server.lines:
+            lines.mark_started(child)
+
     def run(self, work: Call[R], timeout: float) -> R:
         """Makes the call on this test's devices, in a child that such calls share."""
         __tracebackhide__ = True
@@ -227,6 +236,7 @@ class Supervisor:
         idle, self._idle = self._idle, None
         if idle is None:
             return
+        idle.child.before_closing = lambda: None  # What it ran is no part of the present test.
         idle.child.close()
         events, leaks = self._inspect()
         if leaks:

@@ -302,6 +302,7 @@ class Engine:
         self._supervisor.trial.record.measure(
             "start", time.monotonic() - began, unit="s", kind="time"
         )
+        self._supervisor.mark_started(self.child)
         require_kept(self._supervisor, self.spec, self._observe(settled, self.spec.asked))
 
     def _observe(

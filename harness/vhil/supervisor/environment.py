@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from vhil.core.locations import cache_dir, require_writable
+from vhil.process.debugger import debugger_environment
 from vhil.profiles.choose import Target
 
 _PRIVATE = {
@@ -59,6 +60,7 @@ def base_environment(target: Target) -> dict[str, str]:
         # Built kernels are keyed by their generated code, so they are safe to keep.
         "TORCHINDUCTOR_CACHE_DIR": str(cache_dir() / "kernels"),
         "VLLM_CACHE_ROOT": str(cache_dir() / "vllm"),
+        **debugger_environment(),
         **inherited,
         **_PRIVATE,
         **_NO_GRAPH_CACHES,

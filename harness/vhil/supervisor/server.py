@@ -37,6 +37,7 @@ class Server:
         if is_new:
             self._child.depend_on([startup.pid])
             supervisor.trial.record.measure("start", startup.seconds, unit="s", kind="time")
+            supervisor.mark_started(self._child)
         record_runner(supervisor, spec, startup.model_runner)
         require_kept(supervisor, spec, startup.settled)
         shared.reusable = not supervisor.cold
