@@ -3,6 +3,8 @@
 env:
   # Buildkite does the retrying, since it may find another machine.
   VHIL_CI_ATTEMPTS: "1"
+  # On each agent's host. One that has run no nightly selects by the path map.
+  VHIL_CI_COVERAGE: /var/lib/vhil/coverage
 
 steps:
   - label: vhil cuda
@@ -30,6 +32,7 @@ steps:
           chown: true
           volumes: &leases
             - /tmp/vhil-leases:/tmp/vhil-leases
+            - /var/lib/vhil/coverage:/var/lib/vhil/coverage
     retry: &retry
       automatic:
         - {exit_status: 75, limit: 1}

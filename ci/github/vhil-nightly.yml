@@ -76,6 +76,15 @@ jobs:
       - run: .vhil/scripts/ci-cann .vhil/scripts/ci-run nightly ${{ matrix.target }}
         env:
           VHIL_CI_SHARD: ${{ matrix.shard }}/2
+          VHIL_CI_COVERAGE: reports/coverage
+      - name: Keep tonight's coverage for pull requests
+        uses: actions/cache/save@v4
+        if: ${{ !cancelled() && matrix.shard == 1 }}
+        with:
+          path: |
+            reports/coverage/*/*/run.json
+            reports/coverage/*/*/coverage-*
+          key: vhil-coverage-${{ matrix.target }}-${{ github.run_id }}-${{ github.run_attempt }}
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -50,9 +50,18 @@ jobs:
           git config --global --add safe.directory "$PWD"
           .vhil/scripts/ci-cann pip install --no-deps --no-build-isolation .
           pip install ./.vhil
+      - name: Fetch the last nightly's coverage
+        uses: actions/cache/restore@v4
+        with:
+          path: |
+            reports/coverage/*/*/run.json
+            reports/coverage/*/*/coverage-*
+          key: vhil-coverage-${{ matrix.target }}-
+          restore-keys: vhil-coverage-${{ matrix.target }}-
       - run: .vhil/scripts/ci-cann .vhil/scripts/ci-run premerge ${{ matrix.target }}
         env:
           VHIL_CI_BASE: ${{ github.event.pull_request.base.sha }}
+          VHIL_CI_COVERAGE: reports/coverage
       - uses: actions/upload-artifact@v4
         if: always()
         with:

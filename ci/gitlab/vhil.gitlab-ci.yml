@@ -11,9 +11,12 @@ spec:
 .vhil:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
-      variables: {VHIL_TIER: premerge, VHIL_CI_BASE: $CI_MERGE_REQUEST_DIFF_BASE_SHA}
+      variables:
+        VHIL_TIER: premerge
+        VHIL_CI_BASE: $CI_MERGE_REQUEST_DIFF_BASE_SHA
+        COVERAGE_POLICY: pull
     - if: $CI_PIPELINE_SOURCE == "schedule"
-      variables: {VHIL_TIER: nightly}
+      variables: {VHIL_TIER: nightly, COVERAGE_POLICY: push}
 
 .vhil-run:
   extends: .vhil
@@ -21,6 +24,7 @@ spec:
   timeout: 5h
   variables:
     GIT_DEPTH: "0"
+    VHIL_CI_COVERAGE: reports/coverage
     # GitLab does the retrying, since it may find another machine.
     VHIL_CI_ATTEMPTS: "1"
     # Without it, runners before 19.1 report every failure as exit code 1, which is never retried.
@@ -33,11 +37,16 @@ spec:
   after_script:
     - mkdir -p reports/outcomes
     - echo "$CI_JOB_STATUS" > "reports/outcomes/$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG"
-  # The gate is given only the last try's artifacts, so each try hands on those before it.
   cache:
-    key: vhil-attempts-$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG
-    paths: [reports/ci]
-    when: always
+    # The gate is given only the last try's artifacts, so each try hands on those before it.
+    - key: vhil-attempts-$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG
+      paths: [reports/ci]
+      when: always
+    - key: vhil-coverage-$CI_JOB_NAME_SLUG
+      paths: [reports/coverage/*/*/run.json, reports/coverage/*/*/coverage-*]
+      policy: $COVERAGE_POLICY
+      unprotect: true
+      when: always
   retry:
     max: 1
     exit_codes: 75

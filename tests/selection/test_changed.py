@@ -9,11 +9,16 @@ import pytest
 from vhil.core.errors import UsageError
 from vhil.core.locations import suite_names
 from vhil.core.toml import read_toml
-from vhil.selection.changed import PATH_MAP, affected
+from vhil.selection.changed import PATH_MAP, read_changed
+from vhil.selection.changed import affected as by_the_map
 
 MAP = read_toml(PATH_MAP)
 SUITES = MAP["suites"]
 SERVER, SENDER = "vllm/tool_parsers/hermes.py", "verl/workers/rollout/vllm_rollout/utils.py"
+
+
+def affected(file, suites):
+    return by_the_map(read_changed(file), suites)
 
 
 @pytest.fixture
@@ -33,7 +38,7 @@ def select(tmp_path):
         (SENDER, "weight_sync", "graph_parity"),
         ("vllm/compilation/cuda_graph.py", "graph_parity", "device"),
         ("vllm/lora/layers/base.py", "rollout", "moe_gating"),
-        ("vllm/v1/spec_decode/ngram_proposer.py", "rollout", "dummy_batch"),
+        ("vllm/v1/spec_decode/ngram_proposer.py", "dummy_batch", "moe_gating"),
         ("vllm/v1/worker/dp_utils.py", "dummy_batch", "moe_gating"),
         ("vllm_ascend/ops/fused_moe/experts_selector.py", "moe_gating", "device"),
     ],
@@ -108,7 +113,7 @@ def test_standard_input(monkeypatch):
 
 
 def test_a_missing_file_says_how_to_make_one(tmp_path):
-    with pytest.raises(UsageError, match="git diff --name-only"):
+    with pytest.raises(UsageError, match="git diff --no-renames"):
         affected(tmp_path / "absent", SUITES)
 
 
@@ -143,7 +148,7 @@ def test_a_source_file_is_not_lost_by_being_joined_to_a_document(select, joint, 
     "content",
     [
         '["docs/a.md"]',
-        "diff --git a/docs/a.md b/docs/a.md",
+        "--- a/docs/a.md\n+++ b/docs/a.md\n@@ -1,9 +1,9 @@\n-cut short\n",
         " docs/a.md | 2 +-",
         ".../design/a.md",
         "?? docs/a.md",
