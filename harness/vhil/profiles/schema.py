@@ -81,7 +81,7 @@ def _version_range(text: str) -> str:
 
 def _one_test(nodeid: str) -> str:
     if "::" not in nodeid or "*" in nodeid.partition("[")[0] or nodeid.endswith(("*", "*]")):
-        raise ValueError("give one test's whole id, as `vhil run --list` shows it")
+        raise ValueError("give one test's whole id, as `vhil run -- --collect-only -q` shows it")
     return nodeid
 
 
