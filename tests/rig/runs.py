@@ -128,7 +128,7 @@ class Rig:
     def flag(self, name):
         return self.state / name
 
-    def start(self, *command):
+    def start(self, *command, terminal=None):
         """`{out}` in the command stands for a new report folder."""
         folder = self.root / f"run{len(self._runs)}"
         words = [str(word).replace("{out}", str(folder)) for word in command]
@@ -137,9 +137,9 @@ class Rig:
                 words,
                 cwd=self.root,
                 env=self.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdin=terminal or subprocess.DEVNULL,
+                stdout=terminal or output,
+                stderr=terminal or output,
             )
         self._runs.append(Run(process, folder.with_suffix(".txt"), folder))
         return self._runs[-1]
