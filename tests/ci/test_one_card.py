@@ -56,6 +56,7 @@ def test_what_sharing_skips_is_run_alone(one_card, tmp_path):
     shared = resolve_target(str(tmp_path / shards[0][-3])).profile
     assert (shared.device, shared.without) == ("cuda", ["exclusive"])
     collect = [sys.executable, "-m", "pytest", "suites", "--co", "-q", "-k", alone[-1]]
+    collect += ["--vhil-tier", alone[alone.index("--tier") + 1]]
     listed = subprocess.run(collect, cwd=ROOT, capture_output=True, text=True).stdout
     chosen = {line.partition("[")[0] for line in listed.splitlines() if "::" in line}
     sources = [path.read_text() for path in ROOT.glob("suites/*/test_*.py")]

@@ -105,8 +105,9 @@ def test_gitlabs_gate_gets_every_attempt_and_the_jobs_statuses(tmp_path):
     said = shell(gate["before_script"][-1], "printenv VHIL_CI_OUTCOMES", CI_PIPELINE_ID="2")
 
     assert said.split() == ["failed", "success"]
-    assert run["cache"]["key"].endswith("$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG")
-    assert (run["cache"]["paths"], run["cache"]["when"]) == (["reports/ci"], "always")
+    attempts = run["cache"][0]
+    assert attempts["key"].endswith("$CI_PIPELINE_ID-$CI_JOB_NAME_SLUG")
+    assert (attempts["paths"], attempts["when"]) == (["reports/ci"], "always")
 
 
 def test_buildkite(lease_mount):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from results.building import result, write_run
+from vhil.selection.changed import read_changed
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 RECORDER = """
@@ -84,7 +85,8 @@ def test_the_changed_paths_include_where_a_file_moved_from():
 
     changed = Path("reports/ci/premerge-cpu/changed.txt")
     assert f"--changed {changed}" in calls()[0]
-    assert changed.read_text().split() == ["engine.py", "notes.md"]
+    assert read_changed(changed).entries == ["engine.py", "notes.md"]
+    assert read_changed(changed).diff
 
 
 def test_an_unknown_base_runs_everything():
@@ -307,3 +309,19 @@ def test_a_base_is_no_option_of_gits():
     script("ci-run", "premerge", "cpu", VHIL_CI_BASE="--output=mine")
 
     assert Path("mine...HEAD").read_text() == "mine"
+
+
+def test_a_nightly_records_coverage_apart_and_a_pre_merge_run_selects_by_it():
+    git("init")
+    git("commit", "--allow-empty", "-m", "base")
+    own = {"VHIL_CI_COVERAGE": "record", "CODES": "0 0 1 0"}
+
+    script("ci-run", "premerge", "cpu", VHIL_CI_BASE="HEAD", **own)
+    assert script("ci-run", "nightly", "cpu", **own).returncode == 0
+    write_run(Path("record/cpu"), [result()])
+    script("ci-run", "premerge", "cpu", VHIL_CI_BASE="HEAD", **own)
+
+    before, nightly, recording, after = calls()
+    assert "--coverage" not in before + nightly
+    assert recording == "run --target cpu --coverage --report-dir record/cpu"
+    assert "--coverage-from record/cpu" in after

@@ -68,7 +68,6 @@ def cluster(shared_rig):
     register_plugin(rig.site, "other", "standin_device:OtherVendor")
     (rig.root / "other.toml").write_text('extends = "standin.toml"\ndevice = "other"\n')
     rig.environment.pop("OMP_NUM_THREADS", None)
-    del rig.environment["PYTHONPYCACHEPREFIX"]  # Or all of Ray is compiled again.
     second = {"CUDA_VISIBLE_DEVICES": "1", "ASCEND_RT_VISIBLE_DEVICES": "1"}
     with LoopbackCluster() as made:
         made.add("a", rig.environment | second, num_gpus=1, resources={"NPU": 1})
@@ -202,7 +201,6 @@ def test_versions_and_resources_are_checked_before_any_test(shared_rig, cluster)
 
 def test_sigterm_while_the_cluster_is_silent_ends_with_a_report(rig):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        rig.environment.pop("PYTHONPYCACHEPREFIX")
         run = rig.run("device", "--ray", f"ray://127.0.0.1:{silent.getsockname()[1]}")
         silent.settimeout(PATIENCE)
         silent.accept()[0].close()

@@ -140,8 +140,7 @@ def real_stack(rig):
     rig.torch.unlink()
     shutil.copytree(RELEASED / "my_suite", rig.root / "my_suite")
     # The stack has its bytecode, and the usual cache its models and kernels.
-    del rig.environment["PYTHONPYCACHEPREFIX"], rig.environment["VHIL_CACHE_DIR"]
-    rig.environment["PYTHONDONTWRITEBYTECODE"] = "1"
+    del rig.environment["VHIL_CACHE_DIR"]
     return rig
 
 

@@ -21,8 +21,6 @@ def needs(package):
 @pytest.fixture
 def rig(rig):
     rig.torch.unlink()
-    del rig.environment["PYTHONPYCACHEPREFIX"]  # The stack has its bytecode already.
-    rig.environment["PYTHONDONTWRITEBYTECODE"] = "1"
     shutil.copy(EXAMPLE / "vhil_example_device.py", rig.site)
     return rig
 

@@ -98,7 +98,7 @@ class Rig:
         foreign = ("PYTEST_", "VHIL_", "GITHUB_", "PYTHONDONTWRITEBYTECODE")
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {
             "PYTHONPATH": str(self.site),
-            "PYTHONPYCACHEPREFIX": str(root.parent / "bytecode"),
+            "OPENBLAS_NUM_THREADS": "1",  # Its threads spin as numpy is imported.
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_DEBUG_TEMPROOT": str(root),
             "STANDIN_STATE": str(self.state),

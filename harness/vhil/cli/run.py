@@ -244,7 +244,7 @@ def _read(args: argparse.Namespace) -> tuple[list[str], Settings, Changed | None
         shard=parse_shard(args.shard),
         coverage=args.coverage,
         # Some CI services give a job a terminal.
-        quiet=sys.stdout.isatty() and not (is_verbose or args.ray or os.environ.get("CI")),
+        quiet=os.isatty(1) and not (is_verbose or args.ray or os.environ.get("CI")),
     )
     paths, changed = _paths(args), read_changed(args.changed) if args.changed else None
     for note in settings.notes:
