@@ -137,7 +137,7 @@ def test_the_profiles_mean_what_they_did():
 
 @pytest.fixture
 def real_stack(rig):
-    rig.torch.unlink()
+    rig.use_the_real_stack()
     shutil.copytree(RELEASED / "my_suite", rig.root / "my_suite")
     # The stack has its bytecode, and the usual cache its models and kernels.
     del rig.environment["VHIL_CACHE_DIR"]

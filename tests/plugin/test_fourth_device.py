@@ -20,7 +20,7 @@ def needs(package):
 
 @pytest.fixture
 def rig(rig):
-    rig.torch.unlink()
+    rig.use_the_real_stack()
     shutil.copy(EXAMPLE / "vhil_example_device.py", rig.site)
     return rig
 

@@ -94,6 +94,7 @@ class Rig:
         shutil.copy(HERE / "standin_device.py", self.site)
         self.torch = self.site / "torch.py"
         self.torch.write_text(_TORCH)
+        (self.site / "vllm.py").touch()  # Or each run would check the real one's files for edits.
         self.profile()
         foreign = ("PYTEST_", "VHIL_", "GITHUB_", "PYTHONDONTWRITEBYTECODE")
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {
@@ -124,6 +125,10 @@ class Rig:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(_PREAMBLE + dedent(source))
         shutil.copy(HERE / "workloads.py", file.parent)
+
+    def use_the_real_stack(self):
+        self.torch.unlink()
+        (self.site / "vllm.py").unlink()
 
     def flag(self, name):
         return self.state / name

@@ -5,8 +5,8 @@ import gc
 from dataclasses import asdict
 
 from vhil.contract import Report, check, locate
-from vhil.contract.check import no_collection
 from vhil.core.errors import ExitCode
+from vhil.core.garbage import no_collection
 from vhil.core.terminal import print_json
 
 _CONSUMER, _PROVIDER = "verl", "vllm"

@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
-import gc
 from collections.abc import Sequence
 from pathlib import Path
 
 from vhil.cli.arguments import option_in
 from vhil.core.errors import VhilError
+from vhil.core.garbage import no_collection
 from vhil.core.text import one_line
 from vhil.results import gate_folder
 from vhil.results.baseline import compare
@@ -58,15 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     # Every result lives to the end, and collecting among them is a third of a large merge.
-    gc.disable()
-    try:
+    with no_collection():
         _retract(args.out)
         gate_folder.refuse_run_folders(args.out, [*args.dirs, *args.baseline])
         with stopping_on_sigterm(), holding(args.out):
             gate_folder.clear(args.out)
             return _gate(args)
-    finally:
-        gc.enable()
 
 
 def refused(argv: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from types import ModuleType
 
 from vhil.core.errors import ExitCode, VhilError
+from vhil.core.garbage import no_collection
 from vhil.core.secrets import redact, remember
 from vhil.core.terminal import screened
 from vhil.run.signals import Forwarder
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             words = list(sys.argv[1:] if argv is None else argv)
             # Importing a command takes a while, and only it can take back an earlier verdict.
-            with Forwarder() as signals:
+            with Forwarder() as signals, no_collection():
                 command, args = parse(words)
             if signals.received:
                 getattr(command, "refused", lambda argv: None)(words[1:])

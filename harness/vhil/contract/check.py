@@ -1,8 +1,5 @@
 """Runs the rules over the consumer and weighs what they find."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from vhil.contract.findings import Finding, Kind, Mismatch, Report
 from vhil.contract.guards import Guards
@@ -11,6 +8,7 @@ from vhil.contract.source import Package, Release
 from vhil.contract.survey import Survey
 from vhil.contract.ty import type_server
 from vhil.core.errors import UsageError
+from vhil.core.garbage import no_collection
 
 
 def check(consumer: Release, provider: Release) -> Report:
@@ -47,15 +45,3 @@ def _finding(use: Mismatch, guard: str | None) -> Finding:
     # In a chain that spans lines, the attribute is on the last.
     line = (hasattr(use.node, "attr") and use.node.end_lineno) or use.node.lineno
     return Finding(use.module.file, line, use.kind, use.symbol, use.argument, use.message, guard)
-
-
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """Syntax trees are millions of objects that all stay alive: scanning them only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

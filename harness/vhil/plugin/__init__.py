@@ -1,5 +1,6 @@
 """The pytest layer. Until it is activated it adds its options and nothing else."""
 
+import gc
 from collections.abc import Callable, Generator
 
 import pytest
@@ -61,6 +62,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def activate(config: pytest.Config) -> None:
-    from vhil.plugin.activation import register_features
+    from vhil.core.garbage import no_collection
 
+    with no_collection():
+        from vhil.plugin.activation import register_features
+
+        gc.freeze()  # What there is so far lasts to the end.
     register_features(config)
