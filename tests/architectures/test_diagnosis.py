@@ -51,6 +51,7 @@ def run(tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.slow
 def test_each_mismatch_is_placed(run):
     own, gone, moved = (
         next(each for each in read_target(run / "cpu-bf16").results if name in each.nodeid)

@@ -3,6 +3,8 @@
 import json
 import shlex
 
+import pytest
+
 from rig.checkouts import Checkout
 from rig.runs import VHIL
 
@@ -13,6 +15,7 @@ def test_sync(record):
 """
 
 
+@pytest.mark.slow
 def test_the_printed_command_finds_the_commit(rig):
     checkout, versioned = Checkout(rig.root / "verl"), {"__init__": "__version__ = '1.0'"}
     rig.suite(SUITE)

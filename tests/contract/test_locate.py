@@ -87,6 +87,7 @@ def test_a_wheel_writes_nothing_outside_its_entry(tmp_path, write_wheel):
 
 
 @pytest.mark.parametrize("tag", ["py3-none-any", "cp311-cp311-manylinux_2_43_x86_64"])
+@pytest.mark.slow
 def test_a_version_is_downloaded_once_from_the_users_index(index, write_wheel, tag):
     wheel = write_wheel(index, "made_up", "1.0", {}, tag)
 
@@ -97,6 +98,7 @@ def test_a_version_is_downloaded_once_from_the_users_index(index, write_wheel, t
     assert locate("Made_Up == 1.0") == found
 
 
+@pytest.mark.slow
 def test_a_source_release_is_never_built(index, tmp_path):
     index.mkdir()
     with zipfile.ZipFile(index / "made_up-1.0.zip", "w") as archive:

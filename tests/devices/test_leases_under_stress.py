@@ -1,10 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from devices import lessee
 from vhil.devices.leases import LeaseQueue
 
 
+@pytest.mark.slow
 def test_no_device_is_held_twice_or_lost_under_random_kills(tmp_path):
     command = [sys.executable, lessee.__file__, tmp_path, "16", "800"]
 

@@ -13,7 +13,10 @@ from fleet.loopback import LoopbackCluster
 from rig.runs import PATIENCE, VHIL, register_plugin, until
 from vhil.results.folder import read_target
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
+]
 
 MIXED = """
 def test_first(on_device, record):

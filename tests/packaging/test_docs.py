@@ -41,6 +41,7 @@ def test_every_command_is_shown_and_takes_the_arguments_shown():
     "line",
     [line for line in shown_commands() if line.startswith("run") and not READERS_OWN.search(line)],
 )
+@pytest.mark.slow
 def test_the_runs_shown_select_tests(line, tmp_path):
     words = shlex.split(line)
     words += ["--"] * ("--" not in words) + ["--collect-only", "-q"]

@@ -73,10 +73,12 @@ def test_a_suite_of_many_modules_is_collected(vhil):
     assert "suites/rl_loop/test_grpo.py::test_rollout_follows_the_trainer" in listed
 
 
+@pytest.mark.slow
 def test_a_built_in_fault_is_caught(vhil):
     assert "\n1 caught\n" in vhil("prove", "matmul-loses-precision", "--target=cpu")
 
 
+@pytest.mark.slow
 def test_the_manuals_suite_passes_and_catches_its_fault(vhil, tmp_path):
     page = (ROOT / "docs" / "writing-tests.md").read_text().partition("## Testing an engine")[0]
     (tmp_path / "my_suite").mkdir()

@@ -57,6 +57,7 @@ def test_the_example_runs_the_device_suite(rig):
 
 
 @needs("transformers")
+@pytest.mark.slow
 def test_graphs_are_replayed_and_a_stale_replay_is_caught(rig):
     shutil.copy(HERE / "graph_device.py", rig.site)
     register_plugin(rig.site, "graphs", "graph_device:Plugin")

@@ -50,6 +50,7 @@ def test_a_wrong_marker_argument_is_explained(name, args, kwargs, message):
     ],
     ids=["marker", "import", "tier", "option", "test-id", "empty", "skipped"],
 )
+@pytest.mark.slow
 def test_a_run_of_nothing_says_why(rig, source, arguments, code, message):
     rig.suite(source)
     paths = [] if "::" in "".join(arguments) else ["mine"]

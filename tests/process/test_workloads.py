@@ -171,6 +171,7 @@ def test_a_package_named_like_the_stack_does_not_replace_it(rig):
 STACK = "torch", "transformers", "vllm", "verl", "ray", "openai", "huggingface_hub"
 
 
+@pytest.mark.slow
 def test_mypy_checks_the_call_and_its_result(suite, tmp_path):
     wrong = suite / "wrong.py"
     wrong.write_text(

@@ -68,6 +68,7 @@ def test_a_suites_own_faults_are_proved(rig):
         ("test_slow", "pass", 2, "Give its fault nightly=True"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_that_cannot_be_put_in_says_why(rig, test, body, code, message):
     rig.suite("""
         def test_it(on_device): assert on_device("pid")

@@ -25,6 +25,7 @@ print(json.dumps([dataclasses.asdict(update) for update in updates]))
 
 
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
+@pytest.mark.slow
 def test_compare_tells_a_frozen_parameter_and_a_frozen_model(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", COMPARE, tmp_path], text=True)
     same, changed = json.loads(output.splitlines()[-1])

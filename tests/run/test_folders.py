@@ -60,6 +60,7 @@ def test_a_folder_in_use_is_refused_and_left_alone(rig):
 
 
 @pytest.mark.parametrize("wrong", [["absent"], ["mine", "--shard", "3/2"], ["--no-such-flag"]])
+@pytest.mark.slow
 def test_a_refused_run_leaves_no_earlier_pass(rig, wrong):
     rig.suite("def test_a(): pass")
     vhil(rig, "mine").ended(0)
@@ -119,6 +120,7 @@ def test_a_closed_output_changes_no_exit_code(rig):
 
 
 @pytest.mark.parametrize("wrong", ["--no-such-flag", "broken", "--vhil-target=absent"])
+@pytest.mark.slow
 def test_a_pytest_that_never_began_leaves_no_earlier_pass(rig, wrong):
     rig.suite("def test_a(): pass")
     rig.suite("import absent", "broken/conftest.py")

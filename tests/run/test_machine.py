@@ -185,6 +185,7 @@ def fill():
     ],
     ids=["from-the-start", "under-a-child", "under-xdist", "after-a-regression"],
 )
+@pytest.mark.slow
 def test_a_full_disk(rig, before, workers, tests, code):
     (rig.root / "disk").mkdir()
     private, mount = ["unshare", "-rm", "sh", "-c"], "mount -t tmpfs -o size=1m none disk"

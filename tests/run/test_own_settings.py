@@ -159,6 +159,7 @@ def test_addopts_cannot_bring_in_a_built_in_suite(rig):
 
 
 @pytest.mark.parametrize("option", ["--setup-only", "--collect-only"])
+@pytest.mark.slow
 def test_addopts_that_runs_no_body_is_no_pass(rig, projects, option):
     configure(rig, "b", "pythonpath = src", f"addopts = {option}")
 
@@ -180,6 +181,7 @@ def test_two_configurations_make_one_run(rig, projects):
     assert again.ended(0).outcomes == {"b1": "passed"}
 
 
+@pytest.mark.slow
 def test_shards_split_one_plan(rig, projects):
     shards = [rig.run("a", "b", "--shard", f"{index}/3").ended(0) for index in (1, 2, 3)]
 
@@ -190,12 +192,14 @@ def test_shards_split_one_plan(rig, projects):
     assert [line for line in listed.splitlines() if "::" in line] == ["a/hil/test_2.py::test_a2"]
 
 
+@pytest.mark.slow
 def test_one_configuration_may_have_nothing_to_run(rig, projects):
     rig.suite("pytestmark = pytest.mark.nightly\ndef test_c(): ...", "c/test_it.py")
 
     assert rig.run("a", "b", "c", "--", "-k", "b1 or test_c").ended(0).outcomes == {"b1": "passed"}
 
 
+@pytest.mark.slow
 def test_a_test_under_nested_files_runs_once_under_the_nearer(rig):
     configure(rig, "outer")
     configure(rig, "outer/inner")
@@ -205,6 +209,7 @@ def test_a_test_under_nested_files_runs_once_under_the_nearer(rig):
     assert rig.run("outer/inner", "outer").ended(0).outcomes == {"it": "passed"}
 
 
+@pytest.mark.slow
 def test_exitfirst_stops_the_run_from_the_command_line_and_one_pytest_from_addopts(rig, projects):
     rig.suite("def test_a1(): assert False", "a/hil/test_1.py")
     stopped = rig.run("a", "b", "--", "-x").ended(1)
@@ -216,6 +221,7 @@ def test_exitfirst_stops_the_run_from_the_command_line_and_one_pytest_from_addop
     assert run.outcomes == stopped.outcomes | {"b1": "passed", "b2": "passed"}
 
 
+@pytest.mark.slow
 def test_an_earlier_pytests_failure_does_not_explain_a_later_ones(rig, projects):
     rig.suite("def test_a1(): assert False", "a/hil/test_1.py")
     write(rig, "b/conftest.py", "def pytest_sessionfinish(session): session.exitstatus = 1")
@@ -231,6 +237,7 @@ def test_an_earlier_pytests_failure_does_not_explain_a_later_ones(rig, projects)
         ("b/conftest.py", "", ["--", "--nonsense"], "must suit every suite"),
     ],
 )
+@pytest.mark.slow
 def test_no_test_runs_if_one_configuration_cannot_collect(
     rig, projects, file, text, arguments, message
 ):
@@ -242,6 +249,7 @@ def test_no_test_runs_if_one_configuration_cannot_collect(
     assert run.outcomes == {}
 
 
+@pytest.mark.slow
 def test_a_test_that_was_not_there_for_the_plan_is_not_dropped(rig, projects):
     late = rig.root / "b" / "hil" / "test_late.py"
     rig.suite(f"def test_a1(): open('{late}', 'w').write('def test_c(): ...')", "a/hil/test_1.py")
@@ -249,6 +257,7 @@ def test_a_test_that_was_not_there_for_the_plan_is_not_dropped(rig, projects):
     assert "different tests, such as b/hil/test_late.py" in rig.run("a", "b").ended(2).text
 
 
+@pytest.mark.slow
 def test_an_interrupt_starts_no_further_pytest(rig, projects):
     rig.suite("def test_a2(): flag('busy').touch(); signal.pause()", "a/hil/test_2.py")
     run = rig.run("a", "b")

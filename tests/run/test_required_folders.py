@@ -22,6 +22,7 @@ def gate(rig, *runs):
     return rig.start(*VHIL, "gate", *(run.folder for run in runs), "--require", "standin")
 
 
+@pytest.mark.slow
 def test_the_whole_folder_passes_from_one_run_or_several(rig):
     whole, parts = rig.run("hil"), [rig.run("hil/test_a.py"), rig.run("hil/deeper")]
 
@@ -106,6 +107,7 @@ def test_every_change_calls_for_a_required_folder(rig):
     gate(rig, other.ended(0)).ended(1)
 
 
+@pytest.mark.slow
 def test_shards_from_two_checkouts_pass_a_gate_that_has_neither(rig, tmp_path):
     shards = []
     for index in (1, 2):
@@ -126,6 +128,7 @@ def test_shards_from_two_checkouts_pass_a_gate_that_has_neither(rig, tmp_path):
     gate(rig, *shards).ended(0)
 
 
+@pytest.mark.slow
 def test_a_folder_and_a_built_in_suite_of_one_name_do_not_pass_for_each_other(rig):
     rig.suite("def test_mine(): ...", "serving/test_requests.py")
     rig.profile('without = ["vllm"]\nrequires.suites = ["serving"]')

@@ -1,6 +1,5 @@
 """Runs the rules over the consumer and weighs what they find."""
 
-
 from vhil.contract.findings import Finding, Kind, Mismatch, Report
 from vhil.contract.guards import Guards
 from vhil.contract.rules import attributes, calls, imports, overrides, patches, references, workers
