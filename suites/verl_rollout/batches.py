@@ -10,6 +10,14 @@ _LOG_RATIOS = (0.0, 0.0, 0.6, -0.6, 1.4)
 _TOKENS = 500
 
 
+@dataclass
+class Compared:
+    what: str
+    error: float
+    noise: float
+    """The reference's own error, when it rounds as the trainer does."""
+
+
 @dataclass(frozen=True)
 class Objective:
     loss: str = "vanilla"

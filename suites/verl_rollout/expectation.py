@@ -9,7 +9,7 @@ from typing import Any
 from vhil import Mismatch
 
 from .conversations import Call, Conversation
-from .policy import Policy, experts_of, logprob_of
+from .policy import Policy, experts_of, logprobs_of
 from .trajectory import Trajectory
 
 _TOOLS = [{"function": {"name": name}} for name in ("count", "fail")]
@@ -62,7 +62,7 @@ class Expectation:
     def _check_numbers(self, got: Trajectory, mask: list[int]) -> None:
         _require("mask", "response_mask is", got.mask, mask)
         whole, start = got.prompt + got.response, len(got.prompt)
-        logprobs = [logprob_of(whole[: start + 1 + at]) * own for at, own in enumerate(mask)]
+        logprobs = [each * own for each, own in zip(logprobs_of(whole, start), mask, strict=True)]
         wanted = logprobs if self._rollout.calculate_log_probs else None
         _require("log-probabilities", "rollout_log_probs is", got.logprobs, wanted)
         routed = None if got.routed_experts is None else got.routed_experts[:-1].tolist()

@@ -1,22 +1,13 @@
 """What the trainer should compute: transformers on the host, one sample at a time."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from .batches import Objective, Sample
+from .batches import Compared, Objective, Sample
 from .definitions import loss_of
-
-
-@dataclass
-class Compared:
-    what: str
-    error: float
-    noise: float
-    """The reference's own error, when it rounds as the trainer does."""
 
 
 def scores(model: Path, samples: list[Sample], temperature: float, dtype: str) -> list[Any]:

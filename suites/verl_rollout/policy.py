@@ -2,6 +2,8 @@
 
 import zlib
 from collections import Counter
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,10 @@ from .templates import Template
 _TAGS = "<tool_call>", "</tool_call>"
 
 
-def logprob_of(tokens: list[int]) -> float:
-    """Of the last, and exact in float32."""
-    return -(1 + zlib.crc32(repr(tokens).encode()) % 4096) / 512
+def logprobs_of(tokens: list[int], first: int) -> list[float]:
+    """From that place on, and exact in float32."""
+    sums = accumulate(tokens, lambda so_far, token: zlib.crc32(b"%d," % token, so_far), initial=0)
+    return [-(1 + each % 4096) / 512 for each in sums][first + 1 :]
 
 
 def experts_of(tokens: list[int]) -> Any:
@@ -38,6 +41,7 @@ class Policy:
             config.actor_rollout_ref.rollout.response_length,
         )
         self._aborted_unheard: set[tuple[int, ...]] = set()
+        self._piece = cache(self.encode)
         preamble = config.data.apply_chat_template_kwargs.preamble
         self._header = self.encode(template.start.format("assistant") + preamble)
 
@@ -50,7 +54,7 @@ class Policy:
         for place, tag in enumerate(_TAGS):
             text = text.replace(tag, chr(place))
         pieces = [_TAGS[ord(each)] if ord(each) < len(_TAGS) else each for each in text]
-        return [token for piece in (*pieces, self.template.stop) for token in self.encode(piece)]
+        return [token for piece in (*pieces, self.template.stop) for token in self._piece(piece)]
 
     def __call__(self, request: Request) -> Reply:
         prompt = request.prompt
@@ -73,7 +77,7 @@ class Policy:
                 break
         self.seen[f"ended_by_{reason}"] += 1
         whole = prompt + tokens
-        logprobs = [logprob_of(whole[: len(prompt) + 1 + place]) for place in range(len(tokens))]
+        logprobs = logprobs_of(whole, len(prompt))
         # The last token has been through no router.
         return Reply(tokens, logprobs, experts_of(whole[:-1]) if tokens else None, reason)
 

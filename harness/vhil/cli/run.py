@@ -288,7 +288,7 @@ def _default_workers(target: Target, tests: list[str], args: argparse.Namespace)
     if target.plugin.accelerator or args.tier == "nightly" or not (are_built_in and is_plain):
         return None
     room = (psutil.virtual_memory().available - _BYTES_FOR_PARENTS) // _BYTES_A_WORKER
-    workers = min(len(os.sched_getaffinity(0)), len(target.plugin.devices()), room)
+    workers = min(len(target.plugin.devices()), room)
     return str(workers) if workers > 1 else None
 
 

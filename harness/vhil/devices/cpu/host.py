@@ -1,4 +1,4 @@
-"""The host half of the `cpu` plugin. A device is one core's worth of work."""
+"""The host half of the `cpu` plugin. A device is room for one rank."""
 
 import os
 import platform
@@ -11,8 +11,9 @@ from types import MappingProxyType
 from vhil.core.device_plugin import Device, DevicePlugin
 from vhil.devices.cpu import verl_adaptations, vllm_adaptations
 
-# Two ranks run, if slowly, on one core; more than eight is more than any test asks for.
-_FEWEST, _MOST = 2, 8
+# Ranks spend a quarter of their time waiting, so the cores have room for one more.
+_SPARE = 1
+_MOST = 8  # No test asks for more.
 
 
 class CpuPlugin(DevicePlugin):
@@ -27,7 +28,7 @@ class CpuPlugin(DevicePlugin):
         return True
 
     def devices(self) -> list[Device]:
-        count = min(max(len(os.sched_getaffinity(0)), _FEWEST), _MOST)
+        count = min(len(os.sched_getaffinity(0)) + _SPARE, _MOST)
         return [Device(f"cpu-{index}", index, self._processor) for index in range(count)]
 
     def capabilities(self) -> set[str]:
