@@ -163,3 +163,22 @@ def test_a_config_alone_is_shrunk_to_each_kind_of_layer(models_from, tmp_path):
 
     assert json.loads((model.path / "config.json").read_text())["layer_types"] == kinds
     assert (model.path / "model.safetensors").stat().st_size < 20e6
+
+
+def test_a_cut_model_stays_in_block_fp8(supervisor, models_from, tmp_path, monkeypatch):
+    monkeypatch.setitem(vars(supervisor.target), "capabilities", {"bfloat16", "block_fp8"})
+    stated = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    config = json.loads((Models(supervisor, 0).dense().path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
+
+    cut = models_from(path=str(tmp_path), layers=1).dense()
+
+    kept = json.loads((cut.path / "config.json").read_text())["quantization_config"]
+    assert stated.items() <= kept.items()
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert f"{name}_scale_inv" in tensors(cut)
+    assert len(tensors(cut)[name]) == config["hidden_size"] * config["intermediate_size"]
