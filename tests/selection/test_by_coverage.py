@@ -246,3 +246,8 @@ def test_the_parts_of_a_record_join_and_a_corrupt_one_is_refused(tmp_path):
     parts[0].write_bytes(parts[0].read_bytes()[:-9])
     with pytest.raises(UsageError, match="record coverage again"):
         read_record(parts)
+
+
+def test_a_new_function_that_nothing_calls_runs_an_importer_in_each_configuration(select):
+    after = edited("def unused", "def added():\n    return 1\n\n\ndef unused")
+    assert select(diff_of(SOURCE, after)).first == ["blocks", "admit_tp"]

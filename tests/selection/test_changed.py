@@ -35,7 +35,9 @@ def select(tmp_path):
     ("path", "runs", "spares"),
     [
         (SERVER, "serving", "moe_gating"),
-        (SENDER, "weight_sync", "graph_parity"),
+        (SENDER, "weight_sync", "moe_gating"),
+        (SENDER, "rollout", "moe_gating"),
+        ("verl/workers/engine/megatron/utils.py", "verl_rollout", "weight_sync"),
         ("vllm/compilation/cuda_graph.py", "graph_parity", "device"),
         ("vllm/lora/layers/base.py", "rollout", "moe_gating"),
         ("vllm/v1/spec_decode/ngram_proposer.py", "dummy_batch", "moe_gating"),
@@ -95,9 +97,7 @@ def test_a_suite_that_the_map_does_not_know_runs_on_any_source_change(select):
     ],
 )
 def test_lists_as_tools_write_them(select, content):
-    expected = ["api_contract", "architectures", "rl_loop", "serving", "verl_rollout"]
-
-    assert select(content).suites == [*expected, "weight_sync"]
+    assert set(SUITES) - set(select(content).suites) == {"device", "dummy_batch", "moe_gating"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32"])

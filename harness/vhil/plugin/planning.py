@@ -223,11 +223,13 @@ class Planner:
         used = set() if self._unmet(item) else _fixtures(item)
         usable = [d for d in self._run.info.devices if d.health in ("ok", "degraded")]
         count = item.stash[DEMANDS].device_count(most_together(usable))
+        # Reading the stack's source is as slow as starting an engine, and a process does it once.
+        shares = used & _ENGINE_FIXTURES or item.get_closest_marker("reads_source")
         return PlannedTest(
             nodeid=item.nodeid,
             suite=suite_of(item),
             devices=count if used & _LEASING_FIXTURES else 0,
-            group=engine_group(item) if used & _ENGINE_FIXTURES else "",
+            group=engine_group(item) if shares else "",
         )
 
     def _unmet(self, item: pytest.Item) -> str | None:

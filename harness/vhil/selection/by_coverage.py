@@ -118,8 +118,9 @@ class Chooser:
         for name, function in change.unrecorded.items():
             if "." in name:
                 chosen |= self._namesakes(function.node.name) & change.ran.keys()
-        if change.imported or change.unrecorded:  # Its import must still work.
-            chosen |= self._cover(dict.fromkeys(change.ran, 1)) if not chosen else set()
+        if (change.imported or change.unrecorded) and not chosen:
+            # Its import must still work. One test is too few, as its parent may have done that.
+            chosen = self._cover(dict.fromkeys(change.ran, 1))
         thoroughness = _thoroughness(change.ran)
         for test in chosen:
             own = (_UNLIKELY + thoroughness[test]) * (1 if change.ran[test] & lines else _UNLIKELY)
