@@ -1,6 +1,7 @@
 """The models that vhil makes, through a real child."""
 
 import json
+import shutil
 import struct
 
 import numpy as np
@@ -172,7 +173,8 @@ def test_a_cut_model_stays_in_block_fp8(supervisor, models_from, tmp_path, monke
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
     }
-    config = json.loads((Models(supervisor, 0).dense().path / "config.json").read_text())
+    shutil.copytree(Models(supervisor, 0).dense().path, tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
 
     cut = models_from(path=str(tmp_path), layers=1).dense()
