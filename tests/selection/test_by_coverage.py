@@ -205,6 +205,8 @@ def test_a_record_of_another_commit_serves_while_the_context_is_there(select):
         lambda diff: diff.replace("\n", "\r\n").encode("utf-16"),
         lambda diff: diff.encode("utf-8-sig"),
         lambda diff: diff.removesuffix("\n"),
+        lambda diff: diff.replace("\n", "\r"),
+        lambda diff: diff.replace("\n", "  \n"),
         lambda diff: diff.replace("\n \n", "\n\n"),
         lambda diff: "".join(f"\x1b[31m{line}\x1b[m\n" for line in diff.splitlines()),
         lambda diff: f"From 1 Mon\nSubject: [PATCH] Fix\n\n---\n a | 2 +-\n\n{diff}-- \n2.43.0\n",

@@ -33,7 +33,7 @@ class Edit:
 
 def read_diff(text: str) -> list[PatchedFile] | None:
     """None unless the text is a diff. Raises `ValueError` for one that is damaged."""
-    text = _COLOUR.sub("", text).replace("\r\n", "\n")
+    text = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text))
     if not _IS_DIFF.search(text):
         return None
     try:
@@ -44,12 +44,12 @@ def read_diff(text: str) -> list[PatchedFile] | None:
 
 def paths_of(file: PatchedFile) -> list[str]:
     """Before and after, less git's prefixes."""
-    names = [name for name in (file.source_file, file.target_file) if name != _NO_FILE]
+    names = [name for name in _names(file) if name != _NO_FILE]
     return list(dict.fromkeys(re.sub(r'^("?)[abciwo]/', r"\1", name) for name in names))
 
 
 def is_edited_in_place(file: PatchedFile) -> bool:
-    is_whole = _NO_FILE in (file.source_file, file.target_file)
+    is_whole = _NO_FILE in _names(file)
     return bool(file) and not is_whole and len(paths_of(file)) == 1
 
 
@@ -68,15 +68,17 @@ def lay_over(file: PatchedFile, recorded: str) -> Edit | None:
 def _edit(file: PatchedFile, lines: list[str], is_new: bool, cut: int, exact: bool) -> Edit | None:
     """`cut` lines of context are ignored at each end of a hunk, as `patch` does with its fuzz."""
     edit, done, offset = Edit(is_recorded_new=is_new), 0, 0
+    bare = [line.rstrip() for line in lines]  # A diff copied from a terminal is padded.
     for hunk in file:
         rows = [row for row in hunk if row.line_type in "+- " and row.line_type]
         for end in (0, -1) * cut:
             if rows and rows[end].is_context:
                 rows.pop(end)
-        side = [_text(row) for row in rows if not (row.is_removed if is_new else row.is_added)]
+        own = (row for row in rows if not (row.is_removed if is_new else row.is_added))
+        side = [_text(row).rstrip() for row in own]
         start = hunk.target_start if is_new else hunk.source_start
         stated = start - bool(side) + offset
-        places = [n for n in range(done, len(lines) + 1) if lines[n : n + len(side)] == side]
+        places = [n for n in range(done, len(lines) + 1) if bare[n : n + len(side)] == side]
         is_sure = sum(bool(text.strip()) for text in side) >= _SURE_LINES or len(places) == 1
         if not places or not (exact or is_sure):
             return None
@@ -112,6 +114,10 @@ def _apply(edit: Edit, rows: list[Line], number: int) -> None:
                 edit.origin[len(edit.new)] = old[min(place, len(gone) - 1)]
         if not come:
             edit.removed |= dict.fromkeys(old, max(number, 1))
+
+
+def _names(file: PatchedFile) -> tuple[str, str]:
+    return file.source_file.rstrip(), file.target_file.rstrip()
 
 
 def _text(row: Line) -> str:
