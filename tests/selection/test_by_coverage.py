@@ -252,4 +252,4 @@ def test_the_parts_of_a_record_join_and_a_corrupt_one_is_refused(tmp_path):
 
 def test_a_new_function_that_nothing_calls_runs_an_importer_in_each_configuration(select):
     after = edited("def unused", "def added():\n    return 1\n\n\ndef unused")
-    assert select(diff_of(SOURCE, after)).first == ["blocks", "admit_tp"]
+    assert select(diff_of(SOURCE, after)).spared == ["admit", "admit_slowly", "preempt", "step"]
