@@ -12,6 +12,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from vhil.core.attach import import_if_present
+from vhil.core.garbage import no_collection
 from vhil.core.messages import Extend, Launch
 from vhil.process.keeper import keep
 from vhil.process.linux import die_with_parent
@@ -59,17 +60,16 @@ def _serve(requests: socket.socket, warm: bool) -> None:
 
 def _preload(modules: Sequence[str]) -> bool:
     """A failed import leaves half a stack behind. Fresh children then meet the error themselves."""
-    gc.disable()
-    try:
-        for module in modules:
-            import_if_present(module)
-    except Exception:
-        traceback.print_exc()
-        return False
-    finally:
-        # Frozen objects are never scanned, so children go on sharing their pages.
-        gc.freeze()
-        gc.enable()
+    with no_collection():
+        try:
+            for module in modules:
+                import_if_present(module)
+        except Exception:
+            traceback.print_exc()
+            return False
+        finally:
+            # Frozen objects are never scanned, so children go on sharing their pages.
+            gc.freeze()
     return True
 
 
