@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from vhil import Mismatch
 
 from .configs import Config
-from .traffic import Mark, Member, Piece, Produced, Request, Row, Trace
+from .trace import Mark, Member, Piece, Produced, Request, Row, Trace
 
 
 class Violation(Mismatch):
@@ -120,9 +120,7 @@ def _read_stream(answer: Answer, config: Config, disconnected: bool) -> None:
 
 
 def _check_pace(answer: Answer, pieces: list[Piece], kind: str, config: Config) -> None:
-    arguments = config.arguments()
-    interval = arguments.get("stream_interval", 1)
-    drafts = arguments.get("speculative_config", {}).get("num_speculative_tokens", 0)
+    interval = config.arguments().get("stream_interval", 1)
     sizes, texts = [len(p.tokens) for p in pieces], [len(p.text) for p in pieces]
     if kind == "DELTA":
         answer.text_by_tokens = dict(zip(accumulate(sizes[:-1]), accumulate(texts), strict=False))
@@ -130,5 +128,5 @@ def _check_pace(answer: Answer, pieces: list[Piece], kind: str, config: Config) 
         answer.text_by_tokens = dict(zip(sizes[:-1], texts, strict=False))
         sizes = [later - earlier for earlier, later in pairwise([0, *sizes])]
     too_often = kind == "DELTA" and any(size < interval for size in sizes[1:-1])
-    if max(sizes) > interval + drafts or sizes[0] > 1 or too_often:
+    if max(sizes) > interval + config.drafts or sizes[0] > 1 or too_often:
         raise Violation("stream", f"{answer} came {sizes} tokens at a time, not every {interval}")

@@ -5,7 +5,7 @@ from math import ceil
 
 from .answers import Answer, Violation
 from .configs import Config
-from .traffic import Member, Step
+from .trace import Member, Step
 
 _RULE = "KV cache"
 
@@ -20,6 +20,7 @@ class BlockTables:
 
     def check_refusals(self, step: Step) -> None:
         for member, tokens, has, free in step.refused:
+            tokens = self._with_drafts(tokens)
             needs = sum(ceil(tokens / length) for length, _ in step.groups) - has
             if needs <= free:
                 raise Violation(
@@ -37,7 +38,9 @@ class BlockTables:
         """`anew` is whether it has just been started, or resumed after a preemption."""
         if anew:
             self._intact[member], self._furthest[member] = [{} for _ in step.groups], 0
-        self._furthest[member] = max(self._furthest[member], end)
+        self._furthest[member] = max(self._furthest[member], self._with_drafts(end))
+        # The last draft is not itself run.
+        end = max(end, self._with_drafts(end) - 1)
         # With async scheduling, the step before may still be reading.
         settled = max(0, start - self._config.budget) if "async" in self._config else start
         groups = zip(step.groups, step.tables[member], self._intact[member], strict=True)
@@ -61,13 +64,35 @@ class BlockTables:
         groups = [*zip(step.groups, self._intact[member], strict=True)]
         if step.sparse_windows and any(window for _, window in step.groups):
             return 0
-        for end in range(tokens - tokens % size, 0, -size):
+        # With a drafter, vLLM wants one more block to match than it uses.
+        more = "eagle" in self._config
+        for end in range(tokens - tokens % size - more * size, 0, -size):
             if all(
-                {*range(_first_read(end, length, window), end // length)} <= intact.keys()
+                {*range(_first_read(end, length, window), end // length + more)} <= intact.keys()
                 for (length, window), intact in groups
             ):
                 return end
         return 0
+
+    def _with_drafts(self, tokens: int) -> int:
+        """A drafter that is a model keeps its drafts in the request's blocks."""
+        return min(tokens + self._config.drafts * ("eagle" in self._config), self._config.length)
+
+
+def check_shared_blocks(step: Step) -> None:
+    starts = {member: start for member, start, *_ in step.slots}
+    for member, counts in step.reused:
+        # A block past the hit would be written to, though it is another request's too.
+        if counts != [ceil(starts[member] / length) for length, _ in step.groups]:
+            raise Violation(
+                _RULE, f"{member[0]} took {counts} cached blocks for {starts[member]} tokens"
+            )
+    for group, count in enumerate(step.common_blocks if step.tables else ()):
+        firsts = {tuple(tables[group][:count]) for tables in step.tables.values()}
+        if [len(blocks) for blocks in firsts] != [count]:
+            raise Violation(
+                _RULE, f"{count} blocks are called common to a step, whose requests have {firsts}"
+            )
 
 
 def _first_read(position: int, length: int, window: int | None) -> int:

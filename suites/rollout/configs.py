@@ -18,6 +18,9 @@ EXTRAS = (
     "spare_lora_slots",
     "lora_head",
     "stats",
+    "eagle",
+    "sharded_lora",
+    "prompt_embeds",
 )
 LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 CAPABILITY_FOR = {"async": "async_scheduling", "graphs": "graphs", "ep": "expert_parallel"}
@@ -33,7 +36,6 @@ _EVIDENCE = {
     "cache_hits": {"prefix_caching"},
     "accepted_drafts": {"speculation"},
     "rejected_drafts": {"speculation"},
-    "adapter_tokens": {"lora"},
 }
 
 _SHAPE = {
@@ -94,6 +96,8 @@ class Config:
     scenarios: int = 0
     """How many it plays before a merge."""
     block_size: int = 32
+    themes: tuple[str, ...] = ()
+    """It plays one more of each of these."""
 
     def __contains__(self, feature: str) -> bool:
         return feature in self.features
@@ -124,11 +128,15 @@ class Config:
         return _BLOCKS_A_SEQUENCE * self.block_size
 
     @property
+    def drafts(self) -> int:
+        return (2 if "eagle" in self else 4) * ("speculation" in self)
+
+    @property
     def budget(self) -> int:
         """Tokens a step. With speculation, so few that two requests' drafts take them all."""
         if "chunked" not in self:
             return 2 * self.length
-        if "speculation" in self:
+        if "speculation" in self and "eagle" not in self:
             # With LoRA, vLLM wants room for every request's drafts.
             return 5 * MOST_SEQUENCES + 1 if "lora" in self else 9
         return self.block_size * 3 // 4 + 1
@@ -143,6 +151,10 @@ class Config:
         drafts_fill_a_step = self.features >= {"chunked", "speculation"} and self.budget < 10
         if self.features >= {"lora", "prefix_caching"} and self.devices == 1:
             needed.append("prefixes_of_another_adapter")
+        if "lora" in self and "turnover" in self.themes:
+            needed += [f"tokens_of_adapter_{index}" for index in range(len(ADAPTERS))]
+        elif "lora" in self:
+            needed.append("adapter_tokens")
         if "stats" in self and self.lockstep:
             needed.append("statistics")
         return needed + ["scored_prompts_left_out_of_a_step"] * drafts_fill_a_step
@@ -160,8 +172,8 @@ class Config:
         return fitted if "lora" in self else []
 
     def arguments(self) -> dict[str, Any]:
-        """vLLM's own, but for graphs."""
-        groups = 1 + self.has_window
+        """vLLM's own, but for graphs and the drafter's folder."""
+        groups = 1 + self.has_window * (1 + ("eagle" in self))
         blocks = groups * (_BLOCKS_A_SEQUENCE + 2) + 1 if "small_cache" in self else 400
         arguments: dict[str, Any] = {
             "tensor_parallel_size": 1 + ("tp" in self),
@@ -182,28 +194,31 @@ class Config:
         if "lora" in self:
             arguments |= {"enable_lora": True, "max_lora_rank": 8}
             arguments |= {"max_loras": self.lora_slots, "max_cpu_loras": self.lora_slots + 1}
+            arguments["fully_sharded_loras"] = "sharded_lora" in self
             if "lora_head" not in self:
                 mlp = ["gate_up_proj", "down_proj"] * (self.model != "moe")
                 arguments["lora_target_modules"] = ["qkv_proj", "o_proj", *mlp]
         if "speculation" in self:
-            lookup = {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
-            drafts = {"method": "ngram", "num_speculative_tokens": 4, **lookup}
-            arguments["speculative_config"] = drafts
+            ngram = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+            method = {"method": "eagle"} if "eagle" in self else ngram
+            arguments["speculative_config"] = {**method, "num_speculative_tokens": self.drafts}
+        if "prompt_embeds" in self:
+            arguments["enable_prompt_embeds"] = True
         if "fp64_gumbel" in self:
             arguments["use_fp64_gumbel"] = True
         if "priority" in self:
             arguments["scheduling_policy"] = "priority"
         if "stream_interval" in self:
-            arguments["stream_interval"] = 3
+            arguments["stream_interval"] = 2
         if self.longest_chunk < self.budget:
             arguments["long_prefill_token_threshold"] = self.longest_chunk
         return arguments
 
 
-def config(words: str, scenarios: int = 0) -> Config:
+def config(words: str, scenarios: int = 0, themes: str = "") -> Config:
     """A model, a log-probability mode and features."""
     model, mode, *features = words.split()
-    return Config(model, mode, frozenset(features), scenarios)
+    return Config(model, mode, frozenset(features), scenarios, themes=tuple(themes.split()))
 
 
 def random_config(choices: random.Random, devices: int) -> Config:
@@ -218,28 +233,48 @@ def random_config(choices: random.Random, devices: int) -> Config:
         features.discard("ep")
     if model != "dense" or "lora" not in features:
         features.discard("lora_head")
+    if "speculation" not in features or "lora" in features:
+        features.discard("eagle")
     return Config(model, choices.choice(LOGPROBS_MODES), frozenset(features))
 
 
 # Every two features are on together somewhere, and each with each mode.
 PREMERGE = {
-    "chunks": config("dense raw_logprobs chunked prefix_caching async graphs", 14),
+    "chunks": config(
+        "dense raw_logprobs chunked prefix_caching async graphs", 12, "text text turnover prefixes"
+    ),
     "adapters": config(
         "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel stats",
-        6,
+        5,
+        "turnover seeds prefixes",
     ),
-    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs stats", 14),
+    "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs stats", 12),
     "window-drafts": config(
-        "window processed_logprobs speculation small_cache prefix_caching stats", 8
+        "window processed_logprobs speculation small_cache prefix_caching stats prompt_embeds",
+        6,
+        "text text turnover seeds prefixes",
     ),
     "window": config(
         "uneven_window processed_logprobs chunked small_cache prefix_caching "
         "stream_interval partial_prefills",
-        7,
+        5,
+        "text turnover turnover prefixes",
     ),
-    "logits": config("dense raw_logits small_cache graphs", 4),
-    "tp-raw_logprobs": config("moe raw_logprobs tp ep small_cache lora async spare_lora_slots", 1),
-    "tp-processed_logprobs": config("dense processed_logprobs tp graphs lora lora_head", 1),
+    "eagle": config(
+        "dense raw_logprobs speculation eagle chunked prefix_caching priority", 2, "prefixes"
+    ),
+    "window-eagle": config(
+        "uneven_window processed_logprobs speculation eagle small_cache prefix_caching",
+        2,
+        "prefixes prefixes",
+    ),
+    "logits": config("dense raw_logits small_cache graphs", 3, "text turnover seeds"),
+    "tp-raw_logprobs": config(
+        "moe raw_logprobs tp ep small_cache lora async spare_lora_slots sharded_lora", 1
+    ),
+    "tp-processed_logprobs": config(
+        "dense processed_logprobs tp graphs lora lora_head", 1, "turnover"
+    ),
     "tp-raw_logits": config(
         "dense raw_logits tp chunked prefix_caching lora speculation graphs", 1
     ),

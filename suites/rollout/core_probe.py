@@ -7,6 +7,8 @@ import contextlib
 from concurrent.futures import Future
 from typing import Any
 
+from .leaks import holders_of
+
 
 def attach_probe(core_class: Any) -> None:
     """Adds utility calls to `EngineCoreProc`. Until `probe_start`, the core runs as ever."""
@@ -48,6 +50,8 @@ class Probe:
         self._events: list[dict[str, Any]] = []
         self._evicted: list[int] = []
         self._refused: list[tuple[str, int, int, int]] = []
+        self._reused: list[tuple[str, list[int]]] = []
+        self._batches: list[set[str]] = []
         self._scheduler = scheduler = core.scheduler
         self._cache = cache = scheduler.kv_cache_manager
         self._pool = pool = cache.block_pool
@@ -56,7 +60,7 @@ class Probe:
             "groups": [(spec.block_size, getattr(spec, "sliding_window", None)) for spec in specs],
             "sparse_windows": getattr(cache.coordinator, "retention_interval", None) is not None,
         }
-        self._allocate, cache.allocate_slots = cache.allocate_slots, self._note_refusal
+        self._allocate, cache.allocate_slots = cache.allocate_slots, self._note_allocation
         self._schedule, scheduler.schedule = scheduler.schedule, self._note_schedule
         self._update, scheduler.update_from_output = scheduler.update_from_output, self._note_update
         self._evict = pool._maybe_evict_cached_block
@@ -79,18 +83,23 @@ class Probe:
 
     def leftovers(self) -> dict[str, int]:
         blocks = [block for block in self._pool.blocks if not block.is_null]
+        # Some state is about the latest steps, and stays until there is another.
+        ended = set[str]().union(*self._batches[:-2]).difference(*self._batches[-2:])
+        self._batches = []
+        workers = self._core.collective_rpc(_left_in_worker, args=(ended,))
         return {
             "blocks in use": sum(block.ref_cnt != 0 for block in blocks),
             "blocks off the free list": len(blocks) - self._pool.get_num_free_blocks(),
             "requests in the scheduler": len(self._scheduler.requests),
-            "requests in a worker": max(self._core.collective_rpc(_requests_in_worker)),
+            **holders_of(ended, self._scheduler),
+            **{what: count for left in workers for what, count in left.items() if count},
         }
 
     def _is_busy(self) -> bool:
         return bool(self._scheduler.has_requests() or self._core.batch_queue)
 
     def _note_schedule(self, *args: Any, **kwargs: Any) -> Any:
-        scheduler, self._evicted, self._refused = self._scheduler, [], []
+        scheduler, self._evicted, self._refused, self._reused = self._scheduler, [], [], []
         running = list(scheduler.running)
         output = self._schedule(*args, **kwargs)
         drafts = output.scheduled_spec_decode_tokens
@@ -106,16 +115,22 @@ class Probe:
         }
         step = {"slots": slots, "preempted": preempted, "waiting": waiting, **self._layout}
         step |= {"evicted": self._evicted, "refused": self._refused, "tables": tables}
-        self._events.append({**step, "running": len(scheduler.running)})
+        told = getattr(output, "preempted_req_ids", preempted)
+        step |= {"preempted_untold": [name for name in preempted if name not in told]}
+        step |= {"reused": self._reused, "common_blocks": output.num_common_prefix_blocks}
+        self._events.append({**step, "running": [each.request_id for each in scheduler.running]})
+        self._batches += [set(tables)] * bool(tables)
         return output
 
     def _blocks(self, name: str) -> Any:
         return self._cache.get_blocks(name).blocks
 
-    def _note_refusal(self, request: Any, count: int, *args: Any, **kwargs: Any) -> Any:
+    def _note_allocation(self, request: Any, count: int, *args: Any, **kwargs: Any) -> Any:
         blocks = self._allocate(request, count, *args, **kwargs)
-        if blocks is None:
-            hit = getattr(kwargs.get("new_computed_blocks"), "blocks", ())
+        hit = getattr(kwargs.get("new_computed_blocks"), "blocks", ())
+        if blocks is not None and hit:
+            self._reused.append((request.request_id, [*map(len, hit)]))
+        elif blocks is None:
             has = sum(b.is_null or b.ref_cnt > 0 for row in hit for b in row)
             has += sum(map(len, self._blocks(request.request_id)))
             tokens = request.num_computed_tokens + kwargs.get("num_new_computed_tokens", 0) + count
@@ -150,5 +165,11 @@ def _seed_worker(worker: Any, seed: int) -> None:
     numpy.random.seed(seed % 2**32)
 
 
-def _requests_in_worker(worker: Any) -> int:
-    return len(getattr(worker.model_runner, "requests", ()))
+def _left_in_worker(worker: Any, ended: set[str]) -> dict[str, int]:
+    runner = worker.model_runner
+    batch = getattr(runner, "input_batch", None)
+    return {
+        "requests in a worker": len(getattr(runner, "requests", ())),
+        "seeded generators in a worker": len(getattr(batch, "generators", ())),
+        **holders_of(ended, runner),
+    }

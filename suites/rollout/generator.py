@@ -16,10 +16,11 @@ import hypothesis
 from hypothesis import strategies
 from hypothesis.internal.conjecture import providers
 
-from .configs import ADAPTERS, Config
-from .sampling_fields import ALPHABETS, KINDS, NEVER_BANNED, Draw, draw_sampling
+from .configs import Config
+from .prompts import common_text, draw_options, ending_whole
+from .sampling_fields import ALPHABETS, KINDS, Draw, draw_sampling
 from .scenario import Action, Scenario
-from .vocabulary import PAD, PIECES, SPECIAL_IDS, SPLIT_CHARACTERS
+from .themes import THEMES
 
 T = TypeVar("T")
 
@@ -30,6 +31,18 @@ _PAUSE_MODES = ("keep", "keep", "wait", "abort")
 
 def generate(config: Config, count: int, seed: int, crowded: bool = False) -> list[Scenario]:
     """Some scenarios are `crowded` anyway: they have many long answers at once."""
+    return _chosen(_scenarios(config, crowded), count, seed)
+
+
+def generate_theme(config: Config, theme: str, seed: int) -> Scenario:
+    # These take thousands of choices, which Hypothesis would be slow to make one by one.
+    draws = strategies.randoms(use_true_random=True).map(_RandomDraw)
+    return _chosen(draws.map(lambda draw: Scenario(THEMES[theme](draw, config))), 1, seed)[0]
+
+
+def _chosen(
+    scenarios: strategies.SearchStrategy[Scenario], count: int, seed: int
+) -> list[Scenario]:
     drawn: list[Scenario] = []
 
     @hypothesis.seed(seed)
@@ -40,7 +53,7 @@ def generate(config: Config, count: int, seed: int, crowded: bool = False) -> li
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(_scenarios(config, crowded))
+    @hypothesis.given(scenarios)
     def keep(scenario: Scenario) -> None:
         drawn.append(scenario)
 
@@ -92,6 +105,14 @@ class _Draw(Draw):
 
     def one_of(self, choices: Sequence[T]) -> T:
         return choices[self._draw(strategies.integers(0, len(choices) - 1))]
+
+
+class _RandomDraw(Draw):
+    def __init__(self, choices: random.Random) -> None:
+        self._choices = choices
+
+    def one_of(self, choices: Sequence[T]) -> T:
+        return self._choices.choice(choices)
 
 
 @strategies.composite
@@ -146,41 +167,20 @@ def _request(
     if names and draw.chance(15):
         request["follows"], length = draw.one_of(names), draw.one_of([1, 3, block])
     # Prompts follow one of a few texts, and some leave it at about a block's edge.
-    tokens = _text(draw.one_of([0, 0, 1]), length)
+    tokens = common_text(draw.one_of([0, 0, 1]), length)
     if draw.chance(70 if crowded else 40):
         fork = draw.one_of([0, block - 1, block, block + 1, 2 * block])
         tokens[fork : fork + 1] = [draw.one_of(range(4))] * (fork < length)
     if "speculation" in config and draw.chance(70):
         tail = random.Random(draw.one_of(range(8))).choices(alphabet, k=min(length, 8))
         tokens[-len(tail) :] = tail
-    # The answer's text would otherwise depend on a character that the prompt leaves unfinished.
-    if PIECES[tokens[-1]][-1] >= 128 or tokens[-1] in SPECIAL_IDS:
-        tokens[-1] = NEVER_BANNED
+    tokens = ending_whole(tokens)
     # A prompt that is asked again, perhaps of another adapter.
     if earlier and config.features >= {"lora", "prefix_caching"} and draw.chance(30):
         request.pop("follows", None)
         tokens = max((each["prompt"] for each in earlier[-3:]), key=len)
     request["prompt"] = tokens
-    if "lora" in config and draw.chance(75):
-        request["adapter"] = draw.one_of(range(len(ADAPTERS)))
-    if "prefix_caching" in config and draw.chance(15):
-        request["salt"] = draw.one_of(["one", "two"])
-    if "priority" in config:
-        request["priority"] = draw.one_of([0, 1, 2])
-    if "dp" in config and draw.chance(85 if crowded else 50):
-        request["rank"] = draw.one_of([0, 0, 0, 1] if crowded else [0, 1])
-    if draw.chance(25):
-        request["slow"] = True
-    return request
-
-
-def _text(seed: int, length: int) -> list[int]:
-    """Random tokens, and among them characters that take several."""
-    choices, tokens = random.Random(seed), list[int]()
-    while len(tokens) < length:
-        for character in choices.sample(SPLIT_CHARACTERS, len(SPLIT_CHARACTERS)):
-            tokens += choices.choices(range(PAD), k=4) + character
-    return tokens[:length]
+    return request | draw_options(draw, config, crowded)
 
 
 def _event(draw: Draw, config: Config, names: list[str]) -> list[Action]:
@@ -193,7 +193,9 @@ def _event(draw: Draw, config: Config, names: list[str]) -> list[Action]:
     if method == "pause":
         arguments["clear_cache"] = draw.chance(50)
     if method == "sleep":
-        # Level 2 discards the adapters too, and no call brings those back.
-        arguments["level"] = draw.one_of([1, 0] if "lora" in config else [1, 2, 0])
+        # Level 2 discards adapters and the drafter too, and no call brings those back.
+        arguments["level"] = draw.one_of(
+            [1, 0] if config.features & {"lora", "eagle"} else [1, 2, 0]
+        )
     # Or the next requests arrive while it is paused.
     return [(method, arguments), *[("resume", {})] * draw.chance(75)]

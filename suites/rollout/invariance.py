@@ -5,7 +5,7 @@ from dataclasses import replace
 from .answers import Violation, assemble
 from .configs import Config
 from .scenario import Scenario, without
-from .traffic import Trace
+from .trace import Trace
 
 
 def alone_and_together(scenario: Scenario) -> list[Scenario]:

@@ -17,7 +17,7 @@ from .scheduling import check_scheduling
 from .sequential_tests import SequentialTests
 from .stats import check_statistics
 from .stopping import check_stopping
-from .traffic import Member, Request, Row, Trace
+from .trace import Member, Request, Row, Trace
 from .vocabulary import PIECES
 
 Version = tuple[int, int | None]

@@ -7,7 +7,7 @@ import numpy as np
 
 from .answers import Violation
 from .distribution import Scores, log_total
-from .traffic import Row
+from .trace import Row
 from .vocabulary import PIECES, decode
 
 _RULE = "log-probabilities"

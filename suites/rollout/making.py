@@ -1,4 +1,4 @@
-"""Makes the suite's random models and LoRA adapters. A failure's script holds this file."""
+"""Makes random models, their drafters and LoRA adapters. A failure's script holds this file."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 
@@ -44,11 +44,35 @@ def make_model(
     merges = [(piece[:-1], piece[-1]) for piece in pieces[256:]]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    # An added token is decoded with a space before it, as in Llama's tokenizer.
+    spacing = decoders.Replace(Regex("^<(?=.)"), letters[ord(" ")] + "<")
+    tokenizer.decoder = decoders.Sequence([spacing, decoders.ByteLevel()])
     tokenizer.add_special_tokens(special)
     tokenizer.add_tokens(added)
     names = {"pad_token": special[0], "unk_token": special[0], "eos_token": special[1]}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names).save_pretrained(folder)
+
+
+def make_drafter(folder: Path, model: Path) -> None:
+    """For EAGLE. It embeds a token as the model's last state after it, so many drafts are right."""
+    target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    size, width = target.config.vocab_size, target.config.hidden_size
+    order = _normal("order", size).argsort()
+    with torch.no_grad():
+        states = target.model(order[None]).last_hidden_state[0, order.argsort()]
+    settings = AutoConfig.for_model(
+        "llama",
+        architectures=["LlamaForCausalLM"],
+        **{"vocab_size": size, "hidden_size": width, "intermediate_size": width},
+        **{"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1},
+        **{"head_dim": width, "max_position_embeddings": target.config.max_position_embeddings},
+    )
+    tensors = {"embed_tokens.weight": states, "fc.weight": torch.eye(width, 2 * width)}
+    for name, tensor in AutoModelForCausalLM.from_config(settings).model.state_dict().items():
+        if name.startswith("layers") and "input_layernorm" not in name:
+            tensors[name] = tensor if tensor.dim() == 1 else _normal(name, *tensor.shape) / 32
+    settings.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def make_adapter(folder: Path, model: Path, rank: int, alpha: int, targets: list[str]) -> None:

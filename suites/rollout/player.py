@@ -15,7 +15,7 @@ from .repairs import REPAIRS
 from .scenario import Action, Scenario, without
 from .script import write_script
 from .shrinking import shrink
-from .traffic import Trace
+from .trace import Trace
 from .triggers import TRIGGERS
 from .vocabulary import ORDINARY_ADDED, SPECIAL, WORDS
 
@@ -199,13 +199,19 @@ class Player:
         return {**self.config.arguments(), "enable_sleep_mode": sleeps}
 
     def _start(self) -> Engine:
-        self._engine = self._engine or self._fixtures.start_engine(
+        if self._engine:
+            return self._engine
+        arguments = self._arguments()
+        if "eagle" in self.config:
+            drafter = self._fixtures.models.make(making.make_drafter, self._models[0].path)
+            arguments["speculative_config"]["model"] = str(drafter.path)
+        self._engine = self._fixtures.start_engine(
             self._models[0],
             mode="full_and_piecewise" if "graphs" in self.config else "eager",
             prepare=partial(workloads.prepare, *self._repaired),
             variables=self._variables,
             reloads=True,
-            **self._arguments(),
+            **arguments,
         )
         return self._engine
 

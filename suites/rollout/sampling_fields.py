@@ -18,12 +18,17 @@ RULE_FOR = {
     ),
     "log-probabilities": ("logprobs", "prompt_logprobs", "logprob_token_ids", "flat_logprobs"),
     "stopping": ("max_tokens", "stop", "stop_token_ids", "ignore_eos", "repetition_detection"),
-    "text": ("detokenize", "skip_special_tokens", "include_stop_str_in_output"),
+    "text": (
+        "detokenize",
+        "skip_special_tokens",
+        "spaces_between_special_tokens",
+        "include_stop_str_in_output",
+    ),
     "stream": ("n", "output_kind"),
     "repeatability": ("seed",),
     "prefix cache": ("skip_reading_prefix_cache",),
-    # With a byte-level tokenizer and no plugin, these must change nothing.
-    "every rule": ("spaces_between_special_tokens", "skip_clone", "extra_args"),
+    # With no plugin, these must change nothing.
+    "every rule": ("skip_clone", "extra_args"),
 }
 NO_RULE_BECAUSE = {
     "output_text_buffer_length": "vLLM sets it from `stop`",
@@ -41,7 +46,8 @@ ALPHABETS = [
         [b"a", b"b", b"ab", b"ba", b"abc"],
         [b"A", b"B", b" A", b"<eos>"],
         [b"a", b"b", b"<pad>", b"<eot>", b"<tool>"],
-        [b"\xc3", b"\xa9", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"x\xe4"],
+        [b"\xc3", b"\xa9", b"\xe4", b"\xbd", b"\xa0", b"\xe4\xbd", b"x\xe4", b"x\xc3"],
+        [b"a", b"<pad>", b"<tool>", b"\xc3"],
     )
 ]
 # Each grammar, and every text that it allows.
@@ -73,10 +79,15 @@ class Kind:
     """A function is given the request's alphabet."""
     percent: int = 35
     percent_with_drafts: int | None = None
+    percent_of_requests: int = 60
+    """In a scenario that has it."""
 
     def percent_of_scenarios(self, config: Config) -> int:
-        changed = "speculation" in config and self.percent_with_drafts is not None
-        return self.percent_with_drafts or 0 if changed else self.percent
+        if "speculation" not in config or self.percent_with_drafts is None:
+            return self.percent
+        # What helps n-grams to be accepted hinders a drafter, which knows nothing of settings.
+        most = self.percent if "eagle" in config else 100
+        return min(self.percent_with_drafts, most)
 
 
 def _stop_token_ids(draw: Draw, alphabet: list[int]) -> list[int]:
@@ -97,11 +108,16 @@ def _logit_bias(draw: Draw, alphabet: list[int]) -> dict[int, float]:
 
 
 KINDS = [
-    Kind("logprobs", [0, 1, 2, 5, 1, 3, 0, -1], 85),
+    Kind("logprobs", [0, 1, 2, 5, 1, 3, 0, -1], 85, percent_of_requests=75),
     Kind("prompt_logprobs", [0, 1, 2, 0, 3, -1], 45, 60),
-    Kind("logprob_token_ids", lambda draw, _: draw.some_of(range(0, len(PIECES), 13)), 18),
+    Kind(
+        "logprob_token_ids",
+        lambda draw, _: draw.some_of(range(0, len(PIECES), 13)),
+        18,
+        percent_of_requests=35,
+    ),
     Kind("flat_logprobs", [True]),
-    Kind("output_kind", ["DELTA", "DELTA", "FINAL_ONLY"], 85),
+    Kind("output_kind", ["DELTA", "DELTA", "FINAL_ONLY"], 85, percent_of_requests=75),
     Kind("n", [2, 3, 4], 45),
     Kind("top_k", [1, 2, 5, 40, -1, len(PIECES), 2 * len(PIECES)], 45),
     Kind("top_p", [0.1, 0.5, 0.8, 0.95, 1e-9]),
@@ -113,7 +129,7 @@ KINDS = [
     Kind("repetition_penalty", [1.5, 1.1, 0.7], 25),
     Kind("allowed_token_ids", lambda _, alphabet: alphabet, 55, 85),
     Kind("bad_words", lambda draw, _: draw.some_of(["A", "B", "AB", "BA", "BB", "CA", "ABA"])),
-    Kind("structured_outputs", [grammar for grammar, _ in GRAMMARS], 15),
+    Kind("structured_outputs", [grammar for grammar, _ in GRAMMARS], 15, percent_of_requests=35),
     Kind("min_tokens", [1, 2, 3, 6, 10], 50),
     Kind("stop_token_ids", _stop_token_ids, 40),
     Kind("stop", _stop_strings, 55),
@@ -130,9 +146,9 @@ KINDS = [
     Kind("detokenize", [False], 20),
     Kind("skip_special_tokens", [False]),
     Kind("spaces_between_special_tokens", [False], 25),
-    Kind("skip_reading_prefix_cache", [True], 10),
+    Kind("skip_reading_prefix_cache", [True], 10, percent_of_requests=35),
     Kind("skip_clone", [True], 20),
-    Kind("extra_args", [{"rollout": 1}], 10),
+    Kind("extra_args", [{"rollout": 1}], 10, percent_of_requests=35),
 ]
 _NOT_BESIDE_A_GRAMMAR = (
     *("allowed_token_ids", "bad_words", "min_tokens", "stop_token_ids", "ignore_eos"),
@@ -150,7 +166,7 @@ def draw_sampling(
     """Settings that vLLM accepts, and that always leave some token to sample."""
     sampling = {"max_tokens": draw.one_of([12, 20, 7, 16, 3, 1, 2, 24]), **given}
     for kind in kinds:
-        if draw.chance(75 if kind.percent > 80 else 35 if kind.percent < 20 else 60):
+        if draw.chance(kind.percent_of_requests):
             values = kind.values
             sampling[kind.field] = (
                 values(draw, alphabet) if callable(values) else draw.one_of(values)

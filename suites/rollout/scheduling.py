@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 
 from .answers import Answer, Violation
-from .blocks import BlockTables
+from .blocks import BlockTables, check_shared_blocks
 from .configs import MOST_SEQUENCES, Config
-from .traffic import Mark, Member, Produced, Step, Trace
+from .ordering import Ordering
+from .trace import Mark, Member, Produced, Step, Trace
 
 
 def check_scheduling(trace: Trace, answers: dict[Member, Answer], config: Config) -> Counter[str]:
@@ -21,7 +22,7 @@ class _Timeline:
         self._seen: Counter[str] = Counter()
         self._paused = self._pausing = self._has_evicted = False
         self._blocks = BlockTables(answers, config)
-        self._arrivals = list(dict.fromkeys(name for name, _ in answers))
+        self._ordering = Ordering(answers, config)
         self._prefilling: set[Member] = set()
         self._admitted: set[Member] = set()
         self._aborted: set[str] = set()
@@ -41,9 +42,8 @@ class _Timeline:
                 self._produced[event.member] += event.count
                 self._seen["accepted_drafts"] += event.count - 1
                 self._seen["rejected_drafts"] += event.count <= len(event.drafts)
-                self._seen["adapter_tokens"] += (
-                    self._answers[event.member].request.adapter is not None
-                )
+                if (adapter := self._answers[event.member].request.adapter) is not None:
+                    self._seen.update(["adapter_tokens", f"tokens_of_adapter_{adapter}"])
                 self._seen["tokens_on_new_weights"] += event.weights > 0
             else:
                 self._mark(event)
@@ -53,7 +53,8 @@ class _Timeline:
         for answer in self._answers.values():
             reported = {output.cached_tokens for output in answer.request.outputs}
             hits, alone = self._first_hits[answer.request.name], "n" not in answer.request.sampling
-            if alone and answer.tokens and self._config.lockstep and not reported <= hits:
+            hits = hits if answer.tokens else {0, *hits}
+            if alone and self._config.lockstep and not reported <= hits:
                 raise Violation(
                     "prefix cache", f"{answer} reused {hits} tokens, and reports {reported}"
                 )
@@ -84,11 +85,10 @@ class _Timeline:
         seen.update(steps=1, preemptions=len(step.preempted), evictions=len(step.evicted))
         if unknown := {member for member, *_ in step.slots} - self._answers.keys():
             raise Violation("scheduling", f"the engine ran {unknown}, which nobody asked for")
-        tokens = sum(count for _, _, count, _ in step.slots)
         adapters = {self._answers[member].request.adapter for member, *_ in step.slots} - {None}
         for what, count, most in (
-            ("tokens", tokens, config.budget),
-            ("requests", step.running, MOST_SEQUENCES),
+            ("tokens", step.tokens, config.budget),
+            ("requests", len(step.running), MOST_SEQUENCES),
             ("adapters", len(adapters), config.lora_slots),
         ):
             if count > most:
@@ -99,9 +99,13 @@ class _Timeline:
             raise Violation("scheduling", "the engine ran a step while it was paused")
         if (step.preempted or step.evicted) and "small_cache" not in config:
             raise Violation("scheduling", "the engine preempted or evicted, with room to spare")
+        if step.preempted_untold:
+            raise Violation("scheduling", "the workers were not told of a preemption")
+        check_shared_blocks(step)
         if config.lockstep:
-            self._check_order(step, adapters)
-            self._check_chunks(step)
+            self._ordering.check_started(step, self._admitted, self._pausing)
+            self._ordering.check_chunks(step)
+            self._ordering.check_left_out(step, self._reached)
             self._blocks.check_refusals(step)
             self._blocks.forget(step.evicted)
         self._has_evicted |= bool(step.evicted)
@@ -155,7 +159,11 @@ class _Timeline:
                 is_offered = is_cached and shared >= config.block_size and not skips
                 self._seen["prefixes_of_another_adapter"] += is_offered
             elif theirs.salt == request.salt:
-                most = max(most, min(count, len(tokens) - 1) if shared == len(known) else shared)
+                usable = min(count, len(tokens) - 1) if shared == len(known) else shared
+                # A drafter's state at a position depends on the next token as well.
+                if "eagle" in config and shared < len(known):
+                    usable = min(usable, _shared_length(tokens, known) - 1)
+                most = max(most, usable)
                 # With async scheduling, a sampled token's block is cached a step later.
                 cached = min(shared, len(theirs.prompt)) if "async" in config else shared
                 cached = min(cached, self._reached[other])
@@ -166,55 +174,6 @@ class _Timeline:
             raise Violation(
                 "prefix cache", f"{answer} reused {hit} cached tokens, not from {least} to {most}"
             )
-
-    def _check_order(self, step: Step, adapters: set[int | None]) -> None:
-        """The order is that of arrival, or under the priority policy that of priority."""
-        config, running = self._config, [member for member, *_ in step.slots]
-        # Those that have had no turn yet, and that need no free LoRA slot to have one.
-        ready = [
-            member
-            for member in step.waiting
-            if member not in self._admitted
-            and (
-                len(adapters) < config.lora_slots
-                or self._answers[member].request.adapter in adapters
-            )
-        ]
-        for member in (member for member in running if member not in self._admitted):
-            if "structured_outputs" in self._answers[member].request.sampling:
-                continue  # It waits for its grammar in a queue of its own, which goes first.
-            if passed := [other for other in ready if self._rank(other) < self._rank(member)]:
-                first, other = self._answers[member], self._answers[passed[0]]
-                raise Violation("scheduling", f"{first} was started ahead of {other}")
-        for victim in step.preempted if "priority" in config else ():
-            if kept := [other for other in running if self._rank(other)[0] > self._rank(victim)[0]]:
-                first, other = self._answers[victim], self._answers[kept[0]]
-                raise Violation("scheduling", f"{first} was preempted, and not {other}")
-        # vLLM pads a new request to the size of the drafts, so it may find no room for those.
-        room = config.budget - sum(count for _, _, count, _ in step.slots) > 4 * (
-            "speculation" in config
-        )
-        open_to_all = "chunked" in config and not (step.refused or self._pausing)
-        if ready and room and open_to_all and step.running < MOST_SEQUENCES:
-            raise Violation(
-                "scheduling", f"{self._answers[ready[0]]} waited in a step that had room"
-            )
-
-    def _check_chunks(self, step: Step) -> None:
-        """A prompt is cut only at the longest chunk, or where the step is full."""
-        longest = self._config.longest_chunk
-        is_full = sum(count for _, _, count, _ in step.slots) == self._config.budget
-        for member, start, count, drafts in step.slots:
-            answer = self._answers[member]
-            is_cut = start + count < len(answer.request.prompt)
-            # A request that is preempted late gives its tokens back, and nobody takes them.
-            is_short = is_cut and count < longest and not (is_full or step.preempted)
-            if is_short or count - drafts > longest:
-                raise Violation("scheduling", f"{answer} ran a chunk of {count}, not of {longest}")
-
-    def _rank(self, member: Member) -> tuple[int, int]:
-        request = self._answers[member].request
-        return request.priority, self._arrivals.index(request.name)
 
 
 def _shared_length(one: list[int], other: list[int]) -> int:

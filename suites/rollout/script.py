@@ -1,6 +1,7 @@
 """Writes a scenario as a script that needs only vLLM, and reads one back."""
 
 import ast
+import re
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +14,7 @@ from .configs import MODELS, Config
 from .scenario import Scenario
 from .vocabulary import ORDINARY_ADDED, SPECIAL, WORDS
 
-_HELD = ("making.py", "core_probe.py", "repairs.py", "traffic.py")
+_HELD = ("making.py", "leaks.py", "core_probe.py", "repairs.py", "trace.py", "traffic.py")
 _MOST_BYTES = 4 << 20
 _MAIN = """
 async def main(folder):
@@ -26,6 +27,9 @@ async def main(folder):
     adapters = [folder / f"adapter-{index}" for index in range(len(ADAPTERS))]
     for path, adapter in zip(adapters, ADAPTERS):
         make_adapter(path, models[0], *adapter)
+    if (speculation := ENGINE.get("speculative_config", {})).get("method") == "eagle":
+        speculation["model"] = str(folder / "drafter")
+        make_drafter(folder / "drafter", models[0])
     llm = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(models[0]), **ENGINE))
     traffic = Traffic(llm, [*map(str, models)], [*map(str, adapters)], LOCKSTEP)
     try:
@@ -87,7 +91,7 @@ def write_script(
     parts.append(f"import importlib, os, tempfile\nos.environ.update({_PRIVATE})")
     for name in _HELD:
         source = Path(__file__).with_name(name).read_text("utf-8")
-        parts.append(source.split('"""', 2)[2].strip())
+        parts.append(re.sub(r"(?m)^from \.\w+ import .*\n", "", source.split('"""', 2)[2]).strip())
     return "\n\n".join([*parts, _MAIN])
 
 

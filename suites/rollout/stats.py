@@ -5,7 +5,7 @@ from typing import Any
 
 from .answers import Answer, Violation
 from .configs import Config
-from .traffic import Mark, Member, Produced, Step, Trace
+from .trace import Mark, Member, Produced, Step, Trace
 
 # vLLM subtracts times of the engine core's clock from those of the wall's.
 _CLOCKS_APART_SECONDS = 1
@@ -25,6 +25,7 @@ def check_statistics(trace: Trace, answers: dict[Member, Answer], config: Config
             raise Violation(
                 "statistics", f"{name} adds up to {reported[name]}, not {least[name]} to {most}"
             )
+    _check_tokens(iterations, answers)
     _check_finished(iterations, answers)
     if schedulers:
         _check_gauges(schedulers, answers)
@@ -76,6 +77,20 @@ def _counts(
             more.update(reset=1, num_preempted_reqs=len(running))
             running.clear()
     return least, more
+
+
+def _check_tokens(iterations: list[dict[str, Any]], answers: dict[Member, Answer]) -> None:
+    """The core may have made tokens that came too late for their reader."""
+    read = [len(answer.tokens) for answer in answers.values()]
+    made = [len(answer.weights) for answer in answers.values()]
+    tokens = sum(each["num_generation_tokens"] for each in iterations)
+    firsts = sum(len(each["time_to_first_tokens_iter"]) for each in iterations)
+    for what, count, least, most in (
+        ("generated tokens", tokens, sum(read), sum(made)),
+        ("first tokens", firsts, sum(map(bool, read)), len(answers)),
+    ):
+        if not least <= count <= most:
+            raise Violation("statistics", f"{count} {what} are counted, not {least} to {most}")
 
 
 def _check_finished(iterations: list[dict[str, Any]], answers: dict[Member, Answer]) -> None:

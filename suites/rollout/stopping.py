@@ -21,6 +21,7 @@ def check_stopping(answer: Answer, most_tokens: int, overlooked: Collection[str]
     stated = answer.last.finish_reason, answer.last.stop_reason
     keeps_stop = sampling.get("include_stop_str_in_output", False)
     skip_special = sampling.get("skip_special_tokens", True)
+    spaced = sampling.get("spaces_between_special_tokens", True)
     room = most_tokens - len(answer.request.prompt)
     held_back = 0 if keeps_stop else max(map(len, sampling.get("stop", [""]))) - 1
     held_back = max(held_back, 0) if sampling.get("detokenize", True) else sys.maxsize
@@ -43,7 +44,7 @@ def check_stopping(answer: Answer, most_tokens: int, overlooked: Collection[str]
         due = {reason: None} if reason else {}
         if reason and reason[0] == "stop" and not keeps_stop:
             continue
-        before, whole = shown, decode(tokens[:count], skip_special)
+        before, whole = shown, decode(tokens[:count], skip_special, spaced)
         # The bytes of an unfinished character are held back.
         shown = shown if whole.endswith("\ufffd") else whole
         if answer.text_by_tokens.get(count, len(shown)) < len(shown) - held_back:

@@ -9,8 +9,9 @@ import pytest
 from vhil import MachineFault, UsageError
 
 from .configs import random_config
-from .generator import generate
+from .generator import generate, generate_theme
 from .player import signature
+from .themes import THEMES
 
 SCENARIOS_AN_ENGINE = 30
 
@@ -32,6 +33,7 @@ def test_new_traffic_follows_the_rules(new_player, target, record, device_count,
         player = new_player(random_config(choices, device_count))
         record.evidence(day=day, engines=engines)
         first, *others = generate(player.config, SCENARIOS_AN_ENGINE, choices.getrandbits(32))
+        others[:0] = (generate_theme(player.config, t, choices.getrandbits(32)) for t in THEMES)
         try:
             player.check_all([first])
             player.check_all(takewhile(has_time, others))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from .configs import PREMERGE
-from .generator import generate
+from .generator import generate, generate_theme
 from .script import read_script
 
 # If its own scenarios never preempt, say, a test plays up to this many more.
@@ -28,6 +28,8 @@ def test_traffic_follows_the_rules(new_player, seed, name):
         # With so few scenarios, one must fill the cache by itself.
         crowded = config.devices > 1 and "small_cache" in config
         yield from generate(config, config.scenarios, first, crowded)
+        for place, theme in enumerate(config.themes):
+            yield generate_theme(config, theme, first + 500 + place)
         for start in range(first + 1000, first + 1000 + MOST_FURTHER_SCENARIOS, 6):
             for scenario in (
                 generate(player.config, 6, start, crowded=True) if player.lacking() else ()

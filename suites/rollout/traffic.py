@@ -8,98 +8,16 @@ import contextlib
 import copy
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-Row = dict[int, tuple[float, int, str | None]]
-"""One position's log-probability, rank and decoded text, by token."""
-Member = tuple[str, int]
-"""A request's name, and which of its `n` answers."""
+from .leaks import holders_of
+from .trace import Mark, Member, Output, Piece, Produced, Request, Row, Step, Trace
 
 _MOST_STEPS = 5000
 _MOST_FRUITLESS_STEPS = 300
 _SLOW_READER_STEPS = 3
-
-
-@dataclass
-class Piece:
-    index: int
-    tokens: list[int]
-    text: str
-    logprobs: list[Row] | None
-    cumulative_logprob: float | None
-    finish_reason: str | None
-    stop_reason: int | str | None
-
-
-@dataclass
-class Output:
-    request_id: str
-    finished: bool
-    prompt: list[int]
-    prompt_logprobs: list[Row] | None
-    cached_tokens: int | None
-    pieces: list[Piece]
-
-
-@dataclass
-class Request:
-    name: str
-    prompt: list[int]
-    sampling: dict[str, Any]
-    adapter: int | None
-    salt: str | None
-    priority: int
-    slow: bool
-    outputs: list[Output] = field(default_factory=list)
-    ended: bool = False
-    error: str = ""
-
-    def tokens(self, index: int) -> list[int]:
-        pieces = [p.tokens for output in self.outputs for p in output.pieces if p.index == index]
-        whole = self.sampling.get("output_kind") != "DELTA"
-        return [token for piece in (pieces[-1:] if whole else pieces) for token in piece]
-
-
-@dataclass
-class Step:
-    slots: list[tuple[Member, int, int, int]]
-    """Who ran, from which position, over how many tokens, and how many of those were drafts."""
-    preempted: list[Member]
-    evicted: list[int]
-    waiting: list[Member]
-    running: int
-    groups: list[tuple[int, int | None]]
-    """Each KV cache group's tokens a block, and its sliding window."""
-    sparse_windows: bool
-    """Whether vLLM is set to cache only some of a window's blocks."""
-    tables: dict[Member, list[list[int | None]]]
-    refused: list[tuple[Member, int, int, int]]
-    """Who got no blocks, for how many tokens, how many it had or shared, and how many were free."""
-
-
-@dataclass
-class Produced:
-    member: Member
-    count: int
-    drafts: list[int]
-    weights: int
-
-
-@dataclass
-class Mark:
-    what: str
-    request: str = ""
-
-
-@dataclass
-class Trace:
-    requests: dict[str, Request] = field(default_factory=dict)
-    timeline: list[Step | Produced | Mark] = field(default_factory=list)
-    leftovers: dict[str, int] = field(default_factory=dict)
-    overlooked: set[str] = field(default_factory=set)
-    statistics: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Traffic:
@@ -115,6 +33,7 @@ class Traffic:
         self._asleep: int | None = None
         self._paused = self._pausing = False
         self._readers: dict[str, asyncio.Task[None]] = {}
+        self._internal_ids: set[str] = set()
         self._catch_up = asyncio.Event()
 
     async def start(self, seed: int) -> None:
@@ -227,6 +146,8 @@ class Traffic:
             if left and name not in self.trace.overlooked:
                 self.trace.leftovers[f"{name} in the output processor"] = len(left)
             left.clear()
+        for part in (self._llm.output_processor, self._llm.engine_core):
+            self.trace.leftovers |= holders_of(self._internal_ids, part)
         if self._weights:
             self._weights = 0
             await self._load()
@@ -300,10 +221,11 @@ class Traffic:
         for event in (event for report in reports for event in report["events"]):
             if "slots" in event:
                 self._steps += 1
-                for key in ("slots", "refused"):
+                self._internal_ids.update(event["tables"])
+                for key in ("slots", "refused", "reused"):
                     event[key] = [(_member(name), *rest) for name, *rest in event[key]]
                 event["tables"] = {_member(name): each for name, each in event["tables"].items()}
-                for key in ("preempted", "waiting"):
+                for key in ("preempted", "preempted_untold", "waiting", "running"):
                     event[key] = [*map(_member, event[key])]
                 self.trace.timeline.append(Step(**event))
             else:

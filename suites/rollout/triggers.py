@@ -12,7 +12,7 @@ from .configs import Config, config
 from .sampling_fields import NEVER_BANNED
 from .scenario import Action, Scenario, without
 from .stopping import PAST_A_STOP_STRING
-from .vocabulary import EOS, PIECES, token_of
+from .vocabulary import EOS, PIECES, SECOND_EOS, token_of
 
 Avoid = Callable[[Config, Scenario], Scenario]
 
@@ -263,6 +263,9 @@ def min_tokens_among_drafts(config: Config, scenario: Scenario) -> Scenario:
 
     def change(sampling: dict[str, Any]) -> dict[str, Any]:
         if "speculation" not in config or sampling.get("min_tokens", 0) < 2:
+            return sampling
+        ends = {EOS, SECOND_EOS, *sampling.get("stop_token_ids", ())}
+        if ends.isdisjoint(sampling.get("allowed_token_ids", ends)):
             return sampling
         return {**sampling, "max_tokens": sampling["min_tokens"]}
 

@@ -7,7 +7,8 @@ from vhil.workload import after_import, hand_down, hook, member
 from .core_probe import attach_probe
 from .repairs import REPAIRS
 from .scenario import Scenario
-from .traffic import Trace, Traffic
+from .trace import Trace
+from .traffic import Traffic
 
 
 def prepare(*repairs: str) -> None:

@@ -3,14 +3,17 @@ import pytest
 from suites.rollout.answers import Violation
 from suites.rollout.blocks import BlockTables
 from suites.rollout.configs import config
-from suites.rollout.traffic import Step
+from suites.rollout.trace import Step
 
 ONE = ("r0", 0)
 FULL_AND_WINDOW = [(32, None), (32, 40)]
 
 
-def step(tables=None, refused=(), preempted=()):
-    return Step([], [*preempted], [], [], 1, FULL_AND_WINDOW, False, {ONE: tables}, [*refused])
+def step(tables=None, refused=(), preempted=(), **changes):
+    nothing = dict.fromkeys(("slots", "preempted_untold", "evicted", "waiting", "reused"), ())
+    fields = nothing | {"running": [ONE], "tables": {ONE: tables}, "common_blocks": [0, 0]}
+    layout = {"groups": FULL_AND_WINDOW, "sparse_windows": False}
+    return Step(preempted=preempted, refused=refused, **layout, **fields | changes)
 
 
 @pytest.fixture

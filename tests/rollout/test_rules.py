@@ -12,7 +12,7 @@ from suites.rollout.invariance import assert_same_bits
 from suites.rollout.logprobs import check_tokens_listed, check_values
 from suites.rollout.sequential_tests import SequentialTests
 from suites.rollout.stopping import check_stopping
-from suites.rollout.traffic import Output, Piece, Produced, Request, Trace
+from suites.rollout.trace import Output, Piece, Produced, Request, Trace
 from suites.rollout.vocabulary import EOS, PIECES, SECOND_EOS
 
 SIZE = len(PIECES)

@@ -1,0 +1,110 @@
+"""Scenarios of many short requests, each about one part of the engine.
+
+A step costs the same whatever it holds, so these reach in a few steps the rare meetings of
+settings that a mixed scenario would need thousands for.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .configs import Config
+from .prompts import common_text, draw_options, ending_whole
+from .sampling_fields import ALPHABETS, KINDS, Draw, Kind, draw_sampling
+from .scenario import Action
+
+# By field, the percentage of requests that have it.
+_OF_TEXT = {
+    **{"stop": 70, "include_stop_str_in_output": 35, "min_tokens": 55, "ignore_eos": 60},
+    **{"skip_special_tokens": 50, "spaces_between_special_tokens": 65, "output_kind": 65},
+    **{"logprobs": 50, "prompt_logprobs": 30, "flat_logprobs": 40, "n": 10},
+    **{"bad_words": 25, "repetition_detection": 20, "stop_token_ids": 15},
+}
+_OF_THE_SAMPLER = {
+    **dict.fromkeys(("top_k", "top_p", "min_p", "logit_bias", "bad_words", "min_tokens"), 45),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty", "repetition_penalty"), 30),
+    **{"allowed_token_ids": 45, "stop_token_ids": 20, "structured_outputs": 10, "n": 15},
+}
+
+
+def _text(draw: Draw, config: Config) -> list[Action]:
+    """Answers in a few tokens, so that stops, limits and split characters fall on one another."""
+    kinds, actions = _kinds(config, _OF_TEXT), list[Action]()
+    for index in range(28):
+        alphabet = draw.one_of(ALPHABETS)
+        given = {"temperature": 1.5, "max_tokens": draw.one_of([5, 9])}
+        sampling = _settings(draw, config, kinds, given | {"allowed_token_ids": alphabet}, alphabet)
+        actions.append(_add(draw, config, index, _spelt_in(draw, alphabet), sampling))
+    return actions
+
+
+def _turnover(draw: Draw, config: Config, seeded: bool = False) -> list[Action]:
+    """Requests come and go at each step, and so take over and move among the batch's rows."""
+    some = {name: percent for name, percent in _OF_THE_SAMPLER.items() if draw.chance(75)}
+    kinds, actions = _kinds(config, some | {"logprobs": 85}), list[Action]()
+    for index in range(10 if config.devices > 1 else 18):
+        alphabet = draw.one_of(ALPHABETS)
+        given = {"temperature": draw.one_of([0.7, 1, 1.3, 0.5 if seeded else 0])}
+        given |= {"max_tokens": draw.one_of([1, 2, 3, 5, 8, 11]), **({"seed": 0} if seeded else {})}
+        sampling = _settings(draw, config, kinds, given, alphabet)
+        actions.append(_add(draw, config, index, _spelt_in(draw, alphabet), sampling))
+        if draw.chance(45):
+            actions.append(("step", {"count": draw.one_of([1, 1, 2])}))
+        if draw.chance(12):
+            name = f"r{draw.one_of(range(index + 1)[-4:])}"
+            actions.append(("abort", {"name": name, "disconnect": draw.chance(50)}))
+    return actions
+
+
+def _prefixes(draw: Draw, config: Config) -> list[Action]:
+    """Long prompts that part at the edges of blocks, so that hits and evictions follow fast."""
+    block, actions = config.block_size, list[Action]()
+    for index in range(16):
+        length = draw.one_of([1, 2, 3, 3, 4]) * block + draw.one_of([-2, 0, 1, 2, block // 2 + 1])
+        tokens = common_text(draw.one_of([0, 0, 0, 1]), length)
+        fork = draw.one_of([1, 2, 2, 3]) * block + draw.one_of([-1, 0, 0, 1, block // 2])
+        if fork < length and draw.chance(60):
+            tokens[fork] = index
+        sampling = {"temperature": 0, "logprobs": 1, "max_tokens": draw.one_of([1, 1, 2, 4])}
+        method, request = _add(draw, config, index, tokens, sampling)
+        # With every adapter, few prompts would meet one of their own.
+        actions.append((method, request | {"adapter": index % 2} if "lora" in config else request))
+        if draw.chance(60):
+            actions.append(
+                ("step", {"count": draw.one_of([1, 2, 3]) * (1 + ("chunked" in config))})
+            )
+    return actions
+
+
+THEMES: dict[str, Callable[[Draw, Config], list[Action]]] = {
+    "text": _text,
+    "turnover": _turnover,
+    "seeds": partial(_turnover, seeded=True),
+    "prefixes": _prefixes,
+}
+
+
+def _kinds(config: Config, percents: dict[str, int]) -> list[Kind]:
+    return [
+        replace(kind, percent_of_requests=percents[kind.field])
+        for kind in KINDS
+        if kind.field in percents and kind.percent_of_scenarios(config)
+    ]
+
+
+def _spelt_in(draw: Draw, alphabet: list[int]) -> list[int]:
+    return [draw.one_of(alphabet) for _ in range(draw.one_of([1, 3, 5, 5]))]
+
+
+def _settings(
+    draw: Draw, config: Config, kinds: list[Kind], given: dict[str, Any], alphabet: list[int]
+) -> dict[str, Any]:
+    return draw_sampling(draw, config, kinds, given, alphabet, room=config.length - 5)
+
+
+def _add(
+    draw: Draw, config: Config, index: int, prompt: list[int], sampling: dict[str, Any]
+) -> Action:
+    request = {"name": f"r{index}", "prompt": ending_whole(prompt), "sampling": sampling}
+    return "add", request | draw_options(draw, config)
