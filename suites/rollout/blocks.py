@@ -79,6 +79,13 @@ class BlockTables:
         return min(tokens + self._config.drafts * ("eagle" in self._config), self._config.length)
 
 
+def check_pool(step: Step) -> None:
+    if step.evicted_early:
+        raise Violation(_RULE, f"blocks {step.evicted_early} were evicted ahead of older ones")
+    if step.unindexed:
+        raise Violation(_RULE, f"blocks {step.unindexed} are cached, and no lookup finds them")
+
+
 def check_shared_blocks(step: Step) -> None:
     starts = {member: start for member, start, *_ in step.slots}
     for member, counts in step.reused:

@@ -260,15 +260,13 @@ PREMERGE = {
         5,
         "text turnover turnover prefixes",
     ),
-    "eagle": config(
-        "dense raw_logprobs speculation eagle chunked prefix_caching priority", 2, "prefixes"
-    ),
+    "eagle": config("dense raw_logprobs speculation eagle chunked prefix_caching", 2, "prefixes"),
     "window-eagle": config(
         "uneven_window processed_logprobs speculation eagle small_cache prefix_caching",
         2,
         "prefixes prefixes",
     ),
-    "logits": config("dense raw_logits small_cache graphs", 3, "text turnover seeds"),
+    "logits": config("dense raw_logits small_cache graphs priority", 3, "text turnover seeds"),
     "tp-raw_logprobs": config(
         "moe raw_logprobs tp ep small_cache lora async spare_lora_slots sharded_lora", 1
     ),

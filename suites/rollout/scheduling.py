@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 
 from .answers import Answer, Violation
-from .blocks import BlockTables, check_shared_blocks
+from .blocks import BlockTables, check_pool, check_shared_blocks
 from .configs import MOST_SEQUENCES, Config
 from .ordering import Ordering
 from .trace import Mark, Member, Produced, Step, Trace
@@ -101,6 +101,7 @@ class _Timeline:
             raise Violation("scheduling", "the engine preempted or evicted, with room to spare")
         if step.preempted_untold:
             raise Violation("scheduling", "the workers were not told of a preemption")
+        check_pool(step)
         check_shared_blocks(step)
         if config.lockstep:
             self._ordering.check_started(step, self._admitted, self._pausing)

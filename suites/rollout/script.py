@@ -14,7 +14,15 @@ from .configs import MODELS, Config
 from .scenario import Scenario
 from .vocabulary import ORDINARY_ADDED, SPECIAL, WORDS
 
-_HELD = ("making.py", "leaks.py", "core_probe.py", "repairs.py", "trace.py", "traffic.py")
+_HELD = (
+    "making.py",
+    "leaks.py",
+    "cache_probe.py",
+    "core_probe.py",
+    "repairs.py",
+    "trace.py",
+    "traffic.py",
+)
 _MOST_BYTES = 4 << 20
 _MAIN = """
 async def main(folder):

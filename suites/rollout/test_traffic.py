@@ -12,6 +12,7 @@ from .script import read_script
 
 # If its own scenarios never preempt, say, a test plays up to this many more.
 MOST_FURTHER_SCENARIOS = 60
+ABOUT_PREFIXES = {"cache_hits", "prefixes_of_another_adapter"}
 REPLAY = os.environ.get("VHIL_ROLLOUT_REPLAY")
 
 
@@ -31,10 +32,11 @@ def test_traffic_follows_the_rules(new_player, seed, name):
         for place, theme in enumerate(config.themes):
             yield generate_theme(config, theme, first + 500 + place)
         for start in range(first + 1000, first + 1000 + MOST_FURTHER_SCENARIOS, 6):
-            for scenario in (
-                generate(player.config, 6, start, crowded=True) if player.lacking() else ()
-            ):
-                yield from [scenario] * bool(player.lacking())
+            if ABOUT_PREFIXES.intersection(player.lacking()):
+                yield generate_theme(config, "prefixes", start + 1000)
+            for scenario in generate(config, 6, start, crowded=True) if player.lacking() else ():
+                if set(player.lacking()) - ABOUT_PREFIXES:
+                    yield scenario
 
     player.check_all(scenarios())
 

@@ -13,6 +13,7 @@ from .configs import Config
 from .prompts import common_text, draw_options, ending_whole
 from .sampling_fields import ALPHABETS, KINDS, Draw, Kind, draw_sampling
 from .scenario import Action
+from .vocabulary import decode
 
 # By field, the percentage of requests that have it.
 _OF_TEXT = {
@@ -30,18 +31,23 @@ _OF_THE_SAMPLER = {
 
 def _text(draw: Draw, config: Config) -> list[Action]:
     """Answers in a few tokens, so that stops, limits and split characters fall on one another."""
-    kinds, actions = _kinds(config, _OF_TEXT), list[Action]()
+    kinds = _kinds(config, _OF_TEXT, stop=_stop_in, min_tokens=[1, 2, 2, 3, 3, 4])
+    actions: list[Action] = []
     for index in range(28):
         alphabet = draw.one_of(ALPHABETS)
         given = {"temperature": 1.5, "max_tokens": draw.one_of([5, 9])}
         sampling = _settings(draw, config, kinds, given | {"allowed_token_ids": alphabet}, alphabet)
         actions.append(_add(draw, config, index, _spelt_in(draw, alphabet), sampling))
+    for _ in range(3):
+        actions += [("step", {"count": 3}), _abort(draw, range(28))]
     return actions
 
 
 def _turnover(draw: Draw, config: Config, seeded: bool = False) -> list[Action]:
     """Requests come and go at each step, and so take over and move among the batch's rows."""
     some = {name: percent for name, percent in _OF_THE_SAMPLER.items() if draw.chance(75)}
+    # N-grams are drafted only where tokens repeat.
+    some |= {"allowed_token_ids": 90} if "speculation" in config and "eagle" not in config else {}
     kinds, actions = _kinds(config, some | {"logprobs": 85}), list[Action]()
     for index in range(10 if config.devices > 1 else 18):
         alphabet = draw.one_of(ALPHABETS)
@@ -52,20 +58,23 @@ def _turnover(draw: Draw, config: Config, seeded: bool = False) -> list[Action]:
         if draw.chance(45):
             actions.append(("step", {"count": draw.one_of([1, 1, 2])}))
         if draw.chance(12):
-            name = f"r{draw.one_of(range(index + 1)[-4:])}"
-            actions.append(("abort", {"name": name, "disconnect": draw.chance(50)}))
+            actions.append(_abort(draw, range(index + 1)[-4:]))
     return actions
 
 
 def _prefixes(draw: Draw, config: Config) -> list[Action]:
     """Long prompts that part at the edges of blocks, so that hits and evictions follow fast."""
-    block, actions = config.block_size, list[Action]()
-    for index in range(16):
-        length = draw.one_of([1, 2, 3, 3, 4]) * block + draw.one_of([-2, 0, 1, 2, block // 2 + 1])
-        tokens = common_text(draw.one_of([0, 0, 0, 1]), length)
-        fork = draw.one_of([1, 2, 2, 3]) * block + draw.one_of([-1, 0, 0, 1, block // 2])
-        if fork < length and draw.chance(60):
+    block, actions, prompts = config.block_size, list[Action](), [list[int]()]
+    for index in range(8 if config.devices > 1 else 16):
+        length = draw.one_of([1, 2, 2, 3, 3, 4]) * block + draw.one_of(
+            [-2, 0, 1, 2, block // 2 + 1]
+        )
+        earlier = draw.one_of([prompts[-1], prompts[-1], *prompts[-3:]])
+        tokens = (earlier + common_text(0, length)[len(earlier) :])[:length]
+        fork = draw.one_of([0, 1, 2, 2, 3]) * block + draw.one_of([-1, 0, 0, 1, block // 2])
+        if 0 <= fork < length and draw.chance(45):
             tokens[fork] = index
+        prompts.append(tokens)
         sampling = {"temperature": 0, "logprobs": 1, "max_tokens": draw.one_of([1, 1, 2, 4])}
         method, request = _add(draw, config, index, tokens, sampling)
         # With every adapter, few prompts would meet one of their own.
@@ -85,12 +94,28 @@ THEMES: dict[str, Callable[[Draw, Config], list[Action]]] = {
 }
 
 
-def _kinds(config: Config, percents: dict[str, int]) -> list[Kind]:
+def _kinds(config: Config, percents: dict[str, int], **values: Any) -> list[Kind]:
     return [
-        replace(kind, percent_of_requests=percents[kind.field])
+        replace(
+            kind,
+            percent_of_requests=percents[kind.field],
+            values=values.get(kind.field, kind.values),
+        )
         for kind in KINDS
         if kind.field in percents and kind.percent_of_scenarios(config)
     ]
+
+
+def _stop_in(draw: Draw, alphabet: list[int]) -> list[str]:
+    """A part of what two of these tokens spell, which may begin or end inside either."""
+    text = decode([draw.one_of(alphabet), draw.one_of(alphabet)], skip_special=False)
+    text = text.replace("\ufffd", "") or "é"
+    start = draw.one_of(range(len(text)))
+    return [text[start : start + draw.one_of([1, 1, 2, 4])]]
+
+
+def _abort(draw: Draw, indices: range) -> Action:
+    return "abort", {"name": f"r{draw.one_of(indices)}", "disconnect": draw.chance(50)}
 
 
 def _spelt_in(draw: Draw, alphabet: list[int]) -> list[int]:

@@ -60,6 +60,10 @@ class Step:
     preempted_untold: list[Member]
     """Those of them that the workers are not told of."""
     evicted: list[int]
+    evicted_early: list[int]
+    """Those of them that went while another cached block had been unused for longer."""
+    unindexed: list[int]
+    """Blocks that count as cached, and that no lookup can find."""
     waiting: list[Member]
     running: list[Member]
     groups: list[tuple[int, int | None]]

@@ -143,8 +143,10 @@ class Traffic:
             self.trace.leftovers |= {what: count for what, count in core.items() if count}
         for name in ("request_states", "parent_requests", "external_req_ids"):
             left = getattr(self._llm.output_processor, name, {})
-            if left and name not in self.trace.overlooked:
-                self.trace.leftovers[f"{name} in the output processor"] = len(left)
+            if count := sum(
+                f"{_member(key)[0]} in {name}" not in self.trace.overlooked for key in left
+            ):
+                self.trace.leftovers[f"{name} in the output processor"] = count
             left.clear()
         for part in (self._llm.output_processor, self._llm.engine_core):
             self.trace.leftovers |= holders_of(self._internal_ids, part)

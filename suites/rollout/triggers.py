@@ -152,7 +152,9 @@ def allowed_tokens_beside_none(config: Config, scenario: Scenario) -> Scenario:
 def group_aborted(config: Config, scenario: Scenario) -> Scenario:
     """Groups are still aborted, since the fault is only an entry that is never removed."""
     groups = {request["name"] for request in scenario.requests if "n" in request["sampling"]}
-    return _overlooking(scenario, "parent_requests") if groups & _aborted(scenario) else scenario
+    for name in sorted(groups & _aborted(scenario)):
+        scenario = _overlooking(scenario, f"{name} in parent_requests")
+    return scenario
 
 
 @_trigger(

@@ -10,7 +10,8 @@ FULL_AND_WINDOW = [(32, None), (32, 40)]
 
 
 def step(tables=None, refused=(), preempted=(), **changes):
-    nothing = dict.fromkeys(("slots", "preempted_untold", "evicted", "waiting", "reused"), ())
+    nothing = dict.fromkeys(("slots", "preempted_untold", "waiting", "reused"), ())
+    nothing |= dict.fromkeys(("evicted", "evicted_early", "unindexed"), ())
     fields = nothing | {"running": [ONE], "tables": {ONE: tables}, "common_blocks": [0, 0]}
     layout = {"groups": FULL_AND_WINDOW, "sparse_windows": False}
     return Step(preempted=preempted, refused=refused, **layout, **fields | changes)
