@@ -4,6 +4,8 @@ from .answers import Answer, Violation
 from .configs import MOST_SEQUENCES, Config
 from .trace import Member, Step
 
+AFTER_A_PREEMPTION = "left out after a preemption"
+
 
 class Ordering:
     def __init__(self, answers: dict[Member, Answer], config: Config) -> None:

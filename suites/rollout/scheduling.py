@@ -6,18 +6,19 @@ from itertools import takewhile
 from .answers import Answer, Violation
 from .blocks import BlockTables, check_pool, check_shared_blocks
 from .configs import MOST_SEQUENCES, Config
-from .ordering import Ordering
+from .ordering import AFTER_A_PREEMPTION, Ordering
 from .trace import Mark, Member, Produced, Step, Trace
 
 
 def check_scheduling(trace: Trace, answers: dict[Member, Answer], config: Config) -> Counter[str]:
     """Returns how often each thing happened that a test may be about."""
-    return _Timeline(answers, config).check(trace)
+    return _Timeline(answers, config, trace.overlooked).check(trace)
 
 
 class _Timeline:
-    def __init__(self, answers: dict[Member, Answer], config: Config) -> None:
+    def __init__(self, answers: dict[Member, Answer], config: Config, overlooked: set[str]) -> None:
         self._answers = answers
+        self._overlooked = overlooked
         self._config = config
         self._seen: Counter[str] = Counter()
         self._paused = self._pausing = self._has_evicted = False
@@ -106,7 +107,8 @@ class _Timeline:
         if config.lockstep:
             self._ordering.check_started(step, self._admitted, self._pausing)
             self._ordering.check_chunks(step)
-            self._ordering.check_left_out(step, self._reached)
+            if not (step.preempted and AFTER_A_PREEMPTION in self._overlooked):
+                self._ordering.check_left_out(step, self._reached)
             self._blocks.check_refusals(step)
             self._blocks.forget(step.evicted)
         self._has_evicted |= bool(step.evicted)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .configs import Config, config
+from .ordering import AFTER_A_PREEMPTION
 from .sampling_fields import NEVER_BANNED
 from .scenario import Action, Scenario, without
 from .stopping import PAST_A_STOP_STRING
@@ -135,6 +136,17 @@ def seeded_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> S
 )
 def scored_prompt_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
     return _dropping(scenario, "prompt_logprobs") if _resets_ahead(config, scenario) else scenario
+
+
+@_trigger(
+    "dense raw_logprobs async priority small_cache",
+    *(_with(_add("r0", 31, max_tokens=3, ignore_eos=True), priority=1), _step(1)),
+    *(_add(f"r{n}", 31, ignore_eos=True) for n in range(1, 6)),
+)
+def priority_preemption_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
+    """Preemptions stay in, since the fault only makes one request wait a step."""
+    can_happen = config.features >= {"async", "priority", "small_cache"}
+    return _overlooking(scenario, AFTER_A_PREEMPTION) if can_happen else scenario
 
 
 @_trigger(
