@@ -20,7 +20,6 @@ from .configs import Config
 from .prompts import common_text, draw_options, ending_whole
 from .sampling_fields import ALPHABETS, KINDS, Draw, draw_sampling
 from .scenario import Action, Scenario
-from .themes import THEMES
 
 T = TypeVar("T")
 
@@ -31,18 +30,6 @@ _PAUSE_MODES = ("keep", "keep", "wait", "abort")
 
 def generate(config: Config, count: int, seed: int, crowded: bool = False) -> list[Scenario]:
     """Some scenarios are `crowded` anyway: they have many long answers at once."""
-    return _chosen(_scenarios(config, crowded), count, seed)
-
-
-def generate_theme(config: Config, theme: str, seed: int) -> Scenario:
-    # These take thousands of choices, which Hypothesis would be slow to make one by one.
-    draws = strategies.randoms(use_true_random=True).map(_RandomDraw)
-    return _chosen(draws.map(lambda draw: Scenario(THEMES[theme](draw, config))), 1, seed)[0]
-
-
-def _chosen(
-    scenarios: strategies.SearchStrategy[Scenario], count: int, seed: int
-) -> list[Scenario]:
     drawn: list[Scenario] = []
 
     @hypothesis.seed(seed)
@@ -53,7 +40,7 @@ def _chosen(
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(scenarios)
+    @hypothesis.given(_scenarios(config, crowded))
     def keep(scenario: Scenario) -> None:
         drawn.append(scenario)
 
@@ -105,14 +92,6 @@ class _Draw(Draw):
 
     def one_of(self, choices: Sequence[T]) -> T:
         return choices[self._draw(strategies.integers(0, len(choices) - 1))]
-
-
-class _RandomDraw(Draw):
-    def __init__(self, choices: random.Random) -> None:
-        self._choices = choices
-
-    def one_of(self, choices: Sequence[T]) -> T:
-        return self._choices.choice(choices)
 
 
 @strategies.composite

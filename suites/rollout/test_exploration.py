@@ -9,9 +9,9 @@ import pytest
 from vhil import MachineFault, UsageError
 
 from .configs import random_config
-from .generator import generate, generate_theme
+from .generator import generate
 from .player import signature
-from .themes import THEMES
+from .themes import THEMES, generate_theme
 
 SCENARIOS_AN_ENGINE = 30
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from .configs import PREMERGE
-from .generator import generate, generate_theme
+from .generator import generate
 from .script import read_script
+from .themes import generate_theme
 
 # If its own scenarios never preempt, say, a test plays up to this many more.
 MOST_FURTHER_SCENARIOS = 60

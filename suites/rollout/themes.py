@@ -4,16 +4,19 @@ A step costs the same whatever it holds, so these reach in a few steps the rare 
 settings that a mixed scenario would need thousands for.
 """
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .configs import Config
 from .prompts import common_text, draw_options, ending_whole
 from .sampling_fields import ALPHABETS, KINDS, Draw, Kind, draw_sampling
-from .scenario import Action
+from .scenario import Action, Scenario
 from .vocabulary import decode
+
+T = TypeVar("T")
 
 # By field, the percentage of requests that have it.
 _OF_TEXT = {
@@ -92,6 +95,20 @@ THEMES: dict[str, Callable[[Draw, Config], list[Action]]] = {
     "seeds": partial(_turnover, seeded=True),
     "prefixes": _prefixes,
 }
+
+
+def generate_theme(config: Config, theme: str, seed: int) -> Scenario:
+    return Scenario(THEMES[theme](_RandomDraw(seed), config)).reseeded(seed)
+
+
+class _RandomDraw(Draw):
+    """A theme takes a thousand choices, and Hypothesis would begin with the simplest of each."""
+
+    def __init__(self, seed: int) -> None:
+        self._choices = random.Random(seed)
+
+    def one_of(self, choices: Sequence[T]) -> T:
+        return self._choices.choice(choices)
 
 
 def _kinds(config: Config, percents: dict[str, int], **values: Any) -> list[Kind]:

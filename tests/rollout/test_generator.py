@@ -10,6 +10,7 @@ from suites.rollout.generator import generate
 from suites.rollout.repairs import REPAIRS
 from suites.rollout.sampling_fields import KINDS, RULE_FOR
 from suites.rollout.scenario import Scenario
+from suites.rollout.themes import THEMES, generate_theme
 from suites.rollout.triggers import TRIGGERS, id_of
 from vhil.profiles.loading import find_profile, load_profile
 
@@ -33,6 +34,15 @@ def test_the_seed_alone_fixes_the_scenarios(tmp_path, monkeypatch):
 
     assert generate(PREMERGE["chunks"], 4, seed=5) == first
     assert generate(PREMERGE["chunks"], 4, seed=6) != first
+
+
+@pytest.mark.parametrize("theme", THEMES)
+def test_a_theme_is_played_before_a_merge_and_is_fixed_by_the_seed(theme):
+    engine = next(each for each in PREMERGE.values() if theme in each.themes)
+    first = generate_theme(engine, theme, seed=5)
+
+    assert generate_theme(engine, theme, seed=5) == first
+    assert generate_theme(engine, theme, seed=6).requests != first.requests
 
 
 def test_every_field_that_has_a_rule_is_drawn():

@@ -13,9 +13,11 @@ from suites.rollout.logprobs import check_tokens_listed, check_values
 from suites.rollout.sequential_tests import SequentialTests
 from suites.rollout.stopping import check_stopping
 from suites.rollout.trace import Output, Piece, Produced, Request, Trace
-from suites.rollout.vocabulary import EOS, PIECES, SECOND_EOS
+from suites.rollout.vocabulary import EOS, PAD, PIECES, SECOND_EOS
 
 SIZE = len(PIECES)
+SPECIALS_SHOWN = {"skip_special_tokens": False}
+UNSPACED = SPECIALS_SHOWN | {"spaces_between_special_tokens": False}
 
 
 def logits(seed=0):
@@ -94,6 +96,9 @@ def answer(tokens, text, reason, **sampling):
         (True, "xwyz", "xwyz", ("length", None), {"stop": ["x"], "min_tokens": 1}),
         (True, ["w", 0xC3, 0xA9, 0xC3], "wé", ("length", None), {}),
         (False, ["w", 0xC3, 0xA9, "x"], "w\ufffd\ufffdx", ("length", None), {}),
+        (True, ["w", PAD, PAD, "x"], "w <pad> <pad>x", ("length", None), SPECIALS_SHOWN),
+        (True, ["w", PAD, PAD, "x"], "w <pad><pad>x", ("length", None), UNSPACED),
+        (False, ["w", PAD, PAD, "x"], "w <pad> <pad>x", ("length", None), UNSPACED),
     ],
 )
 def test_where_an_answer_stops_and_what_its_text_is(right, tokens, text, reason, sampling):
