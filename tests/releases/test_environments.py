@@ -82,6 +82,29 @@ def test_only_the_release_differs_from_the_users_stack(own_stack, monkeypatch):
     assert sorted(own_stack.rglob("*")) == before
 
 
+@pytest.mark.parametrize(
+    ("torches", "visions", "chosen"),
+    [
+        (["7", "7+cpu"], ["1"], ["7", "1"]),
+        (["7", "7+cpu"], ["1", "1+cpu"], ["7+cpu", "1+cpu"]),
+        (["7+cpu", "7+cu130"], ["1+cpu"], ["7+cpu", "1+cpu"]),
+        (["7+cpu"], ["1"], ["7+cpu", "1"]),
+    ],
+)
+def test_torch_is_of_torchvisions_build_where_there_is_one(
+    own_stack, publish, torches, visions, chosen
+):
+    publish("vllm-cpu", "5", "torch==7+cpu", "torchvision")
+    for version in torches:
+        publish("torch", version)
+    for version in visions:
+        publish("torchvision", version, "torch==7")
+
+    python = environment("vllm", "5")
+
+    assert evaluate(python, "m('torch').version", "m('torchvision').version") == chosen
+
+
 def test_a_verl_that_cannot_share_the_environment_is_left_out(own_stack):
     python = environment("vllm", "3")
 

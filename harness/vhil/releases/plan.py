@@ -1,5 +1,6 @@
 """Chooses what an environment holds beside the releases that were asked for."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,8 +69,25 @@ def resolve_rest(plan: Plan, members: Sequence[Member], scratch: Path) -> list[s
             lines.append(f"{name}=={Version(versions[name]).public}")
     # uv keeps to the versions in an earlier output wherever it can.
     scratch.write_text("\n".join(plan.preferred))
-    pins = uv.resolve(lines, uv.WHEELS_ONLY, output=scratch)
+    ruled_out: list[str] = []
+    pins = others = uv.resolve(lines, uv.WHEELS_ONLY, output=scratch)
+    # Where no other torch fits, torchvision may have been built for the first after all.
+    with contextlib.suppress(uv.NoSolution):
+        while not ascend and (torch := _torch_of_another_build(others)):
+            ruled_out.append(f"torch!={torch}")
+            others = uv.resolve(lines + ruled_out, uv.WHEELS_ONLY, output=scratch)
+        # The pin torch==X alone would take X+cpu again.
+        pins = others + ruled_out
     return [pin for pin in pins if pin.partition("==")[0] not in versions]
+
+
+def _torch_of_another_build(pins: list[str]) -> Version | None:
+    """An index may have torch X+cpu and only CUDA's torchvision, which cannot load beside it."""
+    chosen = {name: version for name, _, version in (pin.partition("==") for pin in pins)}
+    if not {"torch", "torchvision"} <= chosen.keys():
+        return None
+    torch = Version(chosen["torch"])
+    return torch if torch.local not in (None, Version(chosen["torchvision"]).local) else None
 
 
 def _needs(member: Member) -> list[Requirement]:
