@@ -34,6 +34,14 @@ class Answer:
     drafts: list[int | None] = field(default_factory=list)
     """For each, the token that had been drafted for that position."""
 
+    step_ends: list[int] = field(default_factory=list)
+    """How many the core had produced after each step."""
+
+    @property
+    def generated(self) -> int:
+        """Its tokens, and the accepted drafts that its last step had past a stop string."""
+        return next(end for end in [0, *self.step_ends] if end >= len(self.tokens))
+
     def __str__(self) -> str:
         grouped = self.request.sampling.get("n", 1) > 1
         return f"{self.request.name}[{self.index}]" if grouped else self.request.name
@@ -51,6 +59,7 @@ def assemble(trace: Trace, config: Config) -> dict[Member, Answer]:
             if not (answer := answers.get(event.member)):
                 raise Violation("stream", f"the engine ran {event.member}, which nobody asked for")
             answer.weights += [event.weights] * event.count
+            answer.step_ends.append(len(answer.weights))
             answer.drafts += [*event.drafts, *[None] * event.count][: event.count]
         elif isinstance(event, Mark):
             added.add(event.request)

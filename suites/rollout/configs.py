@@ -262,7 +262,7 @@ PREMERGE = {
     ),
     "eagle": config("dense raw_logprobs speculation eagle chunked prefix_caching", 2, "prefixes"),
     "window-eagle": config(
-        "uneven_window processed_logprobs speculation eagle small_cache prefix_caching",
+        "window processed_logprobs speculation eagle small_cache prefix_caching",
         2,
         "prefixes prefixes",
     ),

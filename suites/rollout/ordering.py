@@ -54,7 +54,9 @@ class Ordering:
             is_cut = start + count < len(answer.request.prompt)
             # A request that is preempted late gives its tokens back, and nobody takes them.
             is_short = is_cut and count < longest and not (is_full or step.preempted)
-            if is_short or count - drafts > longest:
+            # Later releases let a request that is alone have the whole step.
+            is_long = count - drafts > longest and len(step.running) + len(step.waiting) > 1
+            if is_short or is_long:
                 raise Violation("scheduling", f"{answer} ran a chunk of {count}, not of {longest}")
 
     def check_left_out(self, step: Step, reached: dict[Member, int]) -> None:

@@ -114,10 +114,10 @@ def _check_finished(iterations: list[dict[str, Any]], answers: dict[Member, Answ
         ended = [a for a in group if a.last and a.last.finish_reason not in (None, "abort")]
         for answer in ended:
             reason = str(answer.last and answer.last.finish_reason)
-            reported[reason, len(answer.request.prompt), len(answer.tokens)] -= 1
+            reported[reason, len(answer.request.prompt), answer.generated] -= 1
             if min(reported.values()) < 0:
                 raise Violation("statistics", f"{answer} is not counted as it ended")
-        groups[len(group), max(len(answer.tokens) for answer in group)] -= ended == group
+        groups[len(group), max(answer.generated for answer in group)] -= ended == group
         if min(groups.values()) < 0:
             raise Violation("statistics", f"{name} is not counted with its n and longest answer")
     asked = {answer.request.sampling["max_tokens"] for answer in answers.values()}
