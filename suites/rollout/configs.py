@@ -174,13 +174,15 @@ class Config:
     def arguments(self) -> dict[str, Any]:
         """vLLM's own, but for graphs and the drafter's folder."""
         groups = 1 + self.has_window * (1 + ("eagle" in self))
-        blocks = groups * (_BLOCKS_A_SEQUENCE + 2) + 1 if "small_cache" in self else 400
+        few = groups * (_BLOCKS_A_SEQUENCE + 2) + 1
+        # A whole prompt in one step takes twice as many of the blocks that are half as long.
+        few += _BLOCKS_A_SEQUENCE * (self.model == "uneven_window" and "chunked" not in self)
         arguments: dict[str, Any] = {
             "tensor_parallel_size": 1 + ("tp" in self),
             "data_parallel_size": 1 + ("dp" in self),
             "enable_expert_parallel": "ep" in self,
             "block_size": self.block_size,
-            "num_gpu_blocks_override": blocks,
+            "num_gpu_blocks_override": few if "small_cache" in self else 400,
             "max_model_len": self.length,
             "max_num_seqs": MOST_SEQUENCES,
             "max_num_batched_tokens": self.budget,

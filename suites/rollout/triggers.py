@@ -16,6 +16,7 @@ from .stopping import PAST_A_STOP_STRING
 from .vocabulary import EOS, PIECES, SECOND_EOS, token_of
 
 Avoid = Callable[[Config, Scenario], Scenario]
+Fit = Callable[[Config], Config]
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,8 @@ class Trigger:
     config: Config
     actions: list[Action]
     avoid: Avoid
-    whole_engine: bool = False
-    """No request works on such an engine, so others of its model go without its features."""
-
-    def fit(self, other: Config) -> Config:
-        hit = self.whole_engine and other.model == self.config.model
-        hit = hit and other.features >= self.config.features
-        return replace(other, features=other.features - self.config.features) if hit else other
+    fit: Fit
+    """Takes features from an engine on which no choice of requests would avoid the fault."""
 
 
 TRIGGERS: dict[str, Trigger] = {}
@@ -39,15 +35,25 @@ def id_of(name: str) -> str:
     return f"suites/rollout/test_triggers.py::test_trigger_alone[{name}]"
 
 
-def _trigger(words: str, *actions: Action, whole_engine: bool = False) -> Callable[[Avoid], Avoid]:
+def _trigger(
+    words: str, *actions: Action, fit: Fit = lambda config: config
+) -> Callable[[Avoid], Avoid]:
     """The function takes out of a scenario what these actions show."""
 
     def register(avoid: Avoid) -> Avoid:
         name = avoid.__name__.replace("_", "-")
-        TRIGGERS[name] = Trigger(config(words), [*actions], avoid, whole_engine)
+        TRIGGERS[name] = Trigger(config(words), [*actions], avoid, fit)
         return avoid
 
     return register
+
+
+def _less(features: str, where: Callable[[Config], bool]) -> Fit:
+    """An engine that has all of these loses them."""
+    names = {*features.split()}
+    return lambda c: (
+        replace(c, features=c.features - names) if c.features >= names and where(c) else c
+    )
 
 
 def _add(name: str, length: int = 4, **sampling: Any) -> Action:
@@ -219,7 +225,11 @@ def prompt_ends_inside_a_character(config: Config, scenario: Scenario) -> Scenar
     return scenario.with_requests(finished)
 
 
-@_trigger("uneven_window raw_logprobs tp short_blocks", _add("r0"), whole_engine=True)
+@_trigger(
+    "uneven_window raw_logprobs tp short_blocks",
+    _add("r0"),
+    fit=_less("tp short_blocks", lambda c: c.model == "uneven_window"),
+)
 def window_blocks_of_16(config: Config, scenario: Scenario) -> Scenario:
     return scenario
 
@@ -246,6 +256,15 @@ _LAST_TOKEN = len(PIECES) - 1
 )
 def padding_accepted_as_a_draft(config: Config, scenario: Scenario) -> Scenario:
     """See `repairs.py`."""
+    return scenario
+
+
+@_trigger(
+    f"{_DRAFTS} chunked partial_prefills",
+    *(_add("r0", 2, ignore_eos=True), _step(1), _add("r1", 1, logprobs=0)),
+    fit=_less("partial_prefills", lambda config: config.longest_chunk <= config.drafts),
+)
+def padding_cut_by_the_chunk_limit(config: Config, scenario: Scenario) -> Scenario:
     return scenario
 
 
@@ -336,6 +355,10 @@ def prompt_logprobs_with_lora_head(config: Config, scenario: Scenario) -> Scenar
     return _dropping(scenario, "prompt_logprobs") if "lora_head" in config else scenario
 
 
-@_trigger("moe raw_logprobs lora", _with(_add("r0", logprobs=0), adapter=0), whole_engine=True)
+@_trigger(
+    "moe raw_logprobs lora",
+    _with(_add("r0", logprobs=0), adapter=0),
+    fit=_less("lora", lambda c: c.model == "moe"),
+)
 def lora_on_an_moe_model(config: Config, scenario: Scenario) -> Scenario:
     return scenario
