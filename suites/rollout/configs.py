@@ -248,7 +248,7 @@ PREMERGE = {
     "adapters": config(
         "dense processed_logprobs small_cache prefix_caching lora async priority fp64_gumbel stats",
         5,
-        "turnover seeds prefixes",
+        "turnover seeds prefixes adapters",
     ),
     "drafts": config("dense raw_logprobs speculation chunked prefix_caching graphs stats", 12),
     "window-drafts": config(

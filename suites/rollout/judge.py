@@ -9,6 +9,7 @@ import numpy as np
 
 from vhil import Logits
 
+from .adapters import check_adapter_call
 from .answers import Answer, Violation, assemble
 from .configs import Config
 from .distribution import Scores, scores_at
@@ -41,6 +42,8 @@ class Judge:
             if outside := [token for token in answer.tokens if not 0 <= token < len(PIECES)]:
                 raise Violation("distribution", f"{answer} has token {outside[0]}, which is none")
             check_stopping(answer, self.config.length, trace.overlooked)
+        for call in trace.adapter_calls:
+            check_adapter_call(call, self.config)
         self.seen += check_scheduling(trace, answers, self.config)
         if "stats" in self.config and self.config.lockstep:
             check_statistics(trace, answers, self.config)

@@ -32,7 +32,22 @@ def reject_padding(rejection_sampler: Any) -> None:
     rejection_sampler.rejection_sample = rejection_sample
 
 
+def map_slots_again(mixin_module: Any) -> None:
+    """After `add_lora` or `remove_lora`, has the next step look up its adapters' slots."""
+
+    def forgetting(call: Any) -> Any:
+        def change(runner: Any, *args: Any) -> Any:
+            runner.lora_manager._adapter_manager._last_mapping = None
+            return call(runner, *args)
+
+        return change
+
+    mixin = mixin_module.LoRAModelRunnerMixin
+    mixin.add_lora, mixin.remove_lora = forgetting(mixin.add_lora), forgetting(mixin.remove_lora)
+
+
 REPAIRS = {
+    "adapter-added-while-others-run": ("vllm.v1.worker.lora_model_runner_mixin", map_slots_again),
     "sampling-with-drafts": ("vllm.v1.sample.rejection_sampler", expand_in_torch),
     "padding-accepted-as-a-draft": ("vllm.v1.sample.rejection_sampler", reject_padding),
 }

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from .configs import Config
+from .configs import ADAPTERS, Config
 from .prompts import common_text, draw_options, ending_whole
 from .sampling_fields import ALPHABETS, KINDS, Draw, Kind, draw_sampling
 from .scenario import Action, Scenario
@@ -89,11 +89,24 @@ def _prefixes(draw: Draw, config: Config) -> list[Action]:
     return actions
 
 
+def _adapters(draw: Draw, config: Config) -> list[Action]:
+    """Adapters are added and removed, as a trainer does, while requests use them."""
+    actions: list[Action] = []
+    for index in range(10):
+        sampling = {"temperature": 0, "logprobs": 1, "max_tokens": draw.one_of([2, 4, 6])}
+        actions.append(_add(draw, config, index, _spelt_in(draw, ALPHABETS[0]), sampling))
+        for _ in range(2 * ("lora" in config)):
+            call = {"index": draw.one_of(range(len(ADAPTERS))), "loaded": draw.chance(60)}
+            actions += [("step", {"count": 1}), ("set_adapter", call)]
+    return actions
+
+
 THEMES: dict[str, Callable[[Draw, Config], list[Action]]] = {
     "text": _text,
     "turnover": _turnover,
     "seeds": partial(_turnover, seeded=True),
     "prefixes": _prefixes,
+    "adapters": _adapters,
 }
 
 

@@ -98,9 +98,21 @@ class Mark:
 
 
 @dataclass
+class AdapterCall:
+    """Of `add_lora` or `remove_lora`, with what `list_loras` said before and after."""
+
+    adds: bool
+    lora_id: int
+    before: set[int]
+    result: bool
+    after: set[int]
+
+
+@dataclass
 class Trace:
     requests: dict[str, Request] = field(default_factory=dict)
     timeline: list[Step | Produced | Mark] = field(default_factory=list)
     leftovers: dict[str, int] = field(default_factory=dict)
+    adapter_calls: list[AdapterCall] = field(default_factory=list)
     overlooked: set[str] = field(default_factory=set)
     statistics: list[dict[str, Any]] = field(default_factory=list)

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from .leaks import holders_of
-from .trace import Mark, Member, Output, Piece, Produced, Request, Row, Step, Trace
+from .trace import AdapterCall, Mark, Member, Output, Piece, Produced, Request, Row, Step, Trace
 
 _MOST_STEPS = 5000
 _MOST_FRUITLESS_STEPS = 300
@@ -126,6 +126,14 @@ class Traffic:
         if self._asleep is None and await self._llm.reset_prefix_cache(running):
             await self._mark("cache cleared")
 
+    async def set_adapter(self, index: int, loaded: bool) -> None:
+        """A request that needs one that is not loaded has the worker load it again."""
+        llm, lora = self._llm, self._lora(index)
+        before = await llm.list_loras()
+        result = await (llm.add_lora(lora) if loaded else llm.remove_lora(lora.lora_int_id))
+        call = AdapterCall(loaded, lora.lora_int_id, {*before}, result, {*await llm.list_loras()})
+        self.trace.adapter_calls.append(call)
+
     async def overlook(self, fault: str) -> None:
         """Has the rules pass over one effect of a known fault."""
         self.trace.overlooked.add(fault)
@@ -180,14 +188,17 @@ class Traffic:
         path = self._models[self._weights]
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
 
-    async def _read(self, request: Request, rank: int | None) -> None:
+    def _lora(self, index: int) -> Any:
         from vllm.lora.request import LoRARequest
 
+        return LoRARequest(f"lora{index}", index + 1, self._adapters[index])
+
+    async def _read(self, request: Request, rank: int | None) -> None:
         prompt: dict[str, Any] = {"prompt_token_ids": list(request.prompt)}
         prompt |= {"cache_salt": request.salt} if request.salt else {}
         options: dict[str, Any] = {"priority": request.priority, "data_parallel_rank": rank}
-        if (index := request.adapter) is not None:
-            options["lora_request"] = LoRARequest(f"lora{index}", index + 1, self._adapters[index])
+        if request.adapter is not None:
+            options["lora_request"] = self._lora(request.adapter)
         cumulative = request.sampling.get("output_kind", "CUMULATIVE") == "CUMULATIVE"
         try:
             settings = _sampling_params(request.sampling)

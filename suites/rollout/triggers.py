@@ -362,3 +362,13 @@ def prompt_logprobs_with_lora_head(config: Config, scenario: Scenario) -> Scenar
 )
 def lora_on_an_moe_model(config: Config, scenario: Scenario) -> Scenario:
     return scenario
+
+
+@_trigger(
+    _LORA,
+    *(_with(_add(f"r{n}", logprobs=0, ignore_eos=True), adapter=n) for n in range(2)),
+    *(_step(2), ("set_adapter", {"index": 2, "loaded": True})),
+)
+def adapter_added_while_others_run(config: Config, scenario: Scenario) -> Scenario:
+    """See `repairs.py`."""
+    return scenario

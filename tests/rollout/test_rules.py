@@ -1,10 +1,13 @@
 """The rules on made-up outputs, with no engine."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from suites.rollout.adapters import check_adapter_call
 from suites.rollout.answers import Answer, Violation
 from suites.rollout.configs import config
 from suites.rollout.distribution import Scores, processed_scores
@@ -12,7 +15,7 @@ from suites.rollout.invariance import assert_same_bits
 from suites.rollout.logprobs import check_tokens_listed, check_values
 from suites.rollout.sequential_tests import SequentialTests
 from suites.rollout.stopping import check_stopping
-from suites.rollout.trace import Output, Piece, Produced, Request, Trace
+from suites.rollout.trace import AdapterCall, Output, Piece, Produced, Request, Trace
 from suites.rollout.vocabulary import EOS, PAD, PIECES, SECOND_EOS
 
 SIZE = len(PIECES)
@@ -108,6 +111,26 @@ def test_where_an_answer_stops_and_what_its_text_is(right, tokens, text, reason,
         assert not right
     else:
         assert right
+
+
+@pytest.mark.parametrize(
+    ("right", "adds", "before", "result", "after"),
+    [
+        (True, True, {2}, True, {1, 2}),
+        (True, True, {2, 3, 4}, True, {1, 3, 4}),
+        (False, True, {2}, False, {1, 2}),
+        (False, True, {2}, True, {1}),
+        (False, True, {2, 3, 4}, True, {1, 2, 3, 4}),
+        (True, False, {1, 2}, True, {2}),
+        (True, False, {2}, False, {2}),
+        (False, False, {1, 2}, True, {1, 2}),
+    ],
+)
+def test_adding_or_removing_an_adapter(right, adds, before, result, after):
+    with nullcontext() if right else pytest.raises(Violation, match="adapters"):
+        check_adapter_call(
+            AdapterCall(adds, 1, before, result, after), config("dense raw_logits lora")
+        )
 
 
 def sample(tests, scenarios, power, seed=0):
