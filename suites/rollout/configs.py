@@ -155,6 +155,8 @@ class Config:
             needed += [f"tokens_of_adapter_{index}" for index in range(len(ADAPTERS))]
         elif "lora" in self:
             needed.append("adapter_tokens")
+        if "speculation" in self and "text" in self.themes:
+            needed += ["stop_tokens_behind_drafts", "stop_strings_behind_drafts"]
         if "stats" in self and self.lockstep:
             needed.append("statistics")
         return needed + ["scored_prompts_left_out_of_a_step"] * drafts_fill_a_step

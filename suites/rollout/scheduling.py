@@ -60,9 +60,12 @@ class _Timeline:
                     "prefix cache", f"{answer} reused {hits} tokens, and reports {reported}"
                 )
             self._seen["aborts"] += bool(answer.last and answer.last.finish_reason == "abort")
-            if answer.last and answer.last.stop_reason in answer.request.sampling.get("stop", ()):
+            if answer.last and answer.last.finish_reason == "stop":
+                kind = "strings" if isinstance(answer.last.stop_reason, str) else "tokens"
                 kept = answer.request.sampling.get("include_stop_str_in_output")
-                self._seen["stop_strings_kept" if kept else "stop_strings_cut"] += 1
+                self._seen[f"stop_{kind}_{'kept' if kept else 'cut'}"] += 1
+                shares_a_step = len(answer.tokens) - 1 not in [0, *answer.step_ends]
+                self._seen[f"stop_{kind}_behind_drafts"] += shares_a_step and not kept
             self._seen["answers_across_a_sync"] += len(set(answer.weights)) > 1
         return +self._seen
 

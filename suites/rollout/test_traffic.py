@@ -9,11 +9,10 @@ import pytest
 from .configs import PREMERGE
 from .generator import generate
 from .script import read_script
-from .themes import generate_theme
+from .themes import THEME_FOR, generate_theme
 
 # If its own scenarios never preempt, say, a test plays up to this many more.
 MOST_FURTHER_SCENARIOS = 60
-ABOUT_PREFIXES = {"cache_hits", "prefixes_of_another_adapter"}
 REPLAY = os.environ.get("VHIL_ROLLOUT_REPLAY")
 
 
@@ -33,10 +32,12 @@ def test_traffic_follows_the_rules(new_player, seed, name):
         for place, theme in enumerate(config.themes):
             yield generate_theme(config, theme, first + 500 + place)
         for start in range(first + 1000, first + 1000 + MOST_FURTHER_SCENARIOS, 6):
-            if ABOUT_PREFIXES.intersection(player.lacking()):
-                yield generate_theme(config, "prefixes", start + 1000)
+            for theme in sorted(
+                {THEME_FOR[what] for what in player.lacking() if what in THEME_FOR}
+            ):
+                yield generate_theme(config, theme, start + 1000)
             for scenario in generate(config, 6, start, crowded=True) if player.lacking() else ():
-                if set(player.lacking()) - ABOUT_PREFIXES:
+                if player.lacking() - THEME_FOR.keys():
                     yield scenario
 
     player.check_all(scenarios())

@@ -34,7 +34,9 @@ _OF_THE_SAMPLER = {
 
 def _text(draw: Draw, config: Config) -> list[Action]:
     """Answers in a few tokens, so that stops, limits and split characters fall on one another."""
-    kinds = _kinds(config, _OF_TEXT, stop=_stop_in, min_tokens=[1, 2, 2, 3, 3, 4])
+    # Few steps have accepted drafts, and a stop token must fall in one of those too.
+    percents = _OF_TEXT | ({"stop_token_ids": 55, "stop": 50} if "speculation" in config else {})
+    kinds = _kinds(config, percents, stop=_stop_in, min_tokens=[1, 2, 2, 3, 3, 4])
     actions: list[Action] = []
     for index in range(28):
         alphabet = draw.one_of(ALPHABETS)
@@ -108,6 +110,13 @@ THEMES: dict[str, Callable[[Draw, Config], list[Action]]] = {
     "prefixes": _prefixes,
     "adapters": _adapters,
 }
+
+
+THEME_FOR = {
+    **dict.fromkeys(("cache_hits", "prefixes_of_another_adapter"), "prefixes"),
+    **dict.fromkeys(("stop_tokens_behind_drafts", "stop_strings_behind_drafts"), "text"),
+}
+"""By what a test must see happen, the theme that soonest leads to it."""
 
 
 def generate_theme(config: Config, theme: str, seed: int) -> Scenario:
