@@ -34,6 +34,10 @@ def make_model(
             # A sharp head and gate, so that tokens and experts differ clearly in likelihood.
             sharp = name.endswith(("lm_head.weight", "mlp.gate.weight"))
             tensor.copy_(drawn * (1 if "embed" in name else (1 + sharp) * tensor.shape[1] ** -0.5))
+        # Gemma 4 leaves it to this weight to scale attention. Without that one token takes all
+        # of it, and rounding now and then decides which.
+        if name.endswith("q_norm.weight") and config["model_type"] == "gemma4_text":
+            tensor.mul_(len(tensor) ** -0.5)
     model.generation_config.eos_token_id = list(range(pad + 1, pad + len(special)))
     model.save_pretrained(folder)
 
