@@ -155,7 +155,7 @@ class Config:
             needed += [f"tokens_of_adapter_{index}" for index in range(len(ADAPTERS))]
         elif "lora" in self:
             needed.append("adapter_tokens")
-        if "speculation" in self and "text" in self.themes:
+        if "speculation" in self and "stops" in self.themes:
             needed += ["stop_tokens_behind_drafts", "stop_strings_behind_drafts"]
         if "stats" in self and self.lockstep:
             needed.append("statistics")
@@ -256,7 +256,7 @@ PREMERGE = {
     "window-drafts": config(
         "window processed_logprobs speculation small_cache prefix_caching stats prompt_embeds",
         6,
-        "text text turnover seeds prefixes",
+        "text stops turnover seeds prefixes",
     ),
     "window": config(
         "uneven_window processed_logprobs chunked small_cache prefix_caching "

@@ -34,9 +34,7 @@ _OF_THE_SAMPLER = {
 
 def _text(draw: Draw, config: Config) -> list[Action]:
     """Answers in a few tokens, so that stops, limits and split characters fall on one another."""
-    # Few steps have accepted drafts, and a stop token must fall in one of those too.
-    percents = _OF_TEXT | ({"stop_token_ids": 55, "stop": 50} if "speculation" in config else {})
-    kinds = _kinds(config, percents, stop=_stop_in, min_tokens=[1, 2, 2, 3, 3, 4])
+    kinds = _kinds(config, _OF_TEXT, stop=_stop_in, min_tokens=[1, 2, 2, 3, 3, 4])
     actions: list[Action] = []
     for index in range(28):
         alphabet = draw.one_of(ALPHABETS)
@@ -45,6 +43,19 @@ def _text(draw: Draw, config: Config) -> list[Action]:
         actions.append(_add(draw, config, index, _spelt_in(draw, alphabet), sampling))
     for _ in range(3):
         actions += [("step", {"count": 3}), _abort(draw, range(28))]
+    return actions
+
+
+def _stops(draw: Draw, config: Config) -> list[Action]:
+    """One letter repeats, and so is drafted, until another ends the answer amid a step."""
+    kinds, actions = _kinds(config, {"output_kind": 50, "logprobs": 50}), list[Action]()
+    for index in range(32):
+        letter, last = draw.one_of(b"abcdefghijklm"), draw.one_of(b"nopqrstuvwxyz")
+        string = {"stop": [chr(last)], "min_tokens": draw.one_of([0, 0, 2, 3])}
+        given = {"temperature": 2, "max_tokens": 7, "allowed_token_ids": [letter, last]}
+        sampling = given | (string if index % 2 else {"stop_token_ids": [last]})
+        sampling = _settings(draw, config, kinds, sampling, [letter, last])
+        actions.append(_add(draw, config, index, [letter] * 5, sampling))
     return actions
 
 
@@ -105,6 +116,7 @@ def _adapters(draw: Draw, config: Config) -> list[Action]:
 
 THEMES: dict[str, Callable[[Draw, Config], list[Action]]] = {
     "text": _text,
+    "stops": _stops,
     "turnover": _turnover,
     "seeds": partial(_turnover, seeded=True),
     "prefixes": _prefixes,
@@ -114,7 +126,7 @@ THEMES: dict[str, Callable[[Draw, Config], list[Action]]] = {
 
 THEME_FOR = {
     **dict.fromkeys(("cache_hits", "prefixes_of_another_adapter"), "prefixes"),
-    **dict.fromkeys(("stop_tokens_behind_drafts", "stop_strings_behind_drafts"), "text"),
+    **dict.fromkeys(("stop_tokens_behind_drafts", "stop_strings_behind_drafts"), "stops"),
 }
 """By what a test must see happen, the theme that soonest leads to it."""
 
