@@ -5,18 +5,27 @@ that the fault hides nothing else. On any other release the trigger is generated
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from .avoiding import (
+    Fit,
+    abortable,
+    dropping,
+    has_field,
+    less,
+    overlooking,
+    resets_ahead,
+    without_reloads,
+)
 from .configs import Config, config
 from .ordering import AFTER_A_PREEMPTION
-from .sampling_fields import NEVER_BANNED
+from .prompts import ending_whole
 from .scenario import Action, Scenario, without
 from .stopping import PAST_A_STOP_STRING
 from .vocabulary import EOS, PIECES, SECOND_EOS, token_of
 
 Avoid = Callable[[Config, Scenario], Scenario]
-Fit = Callable[[Config], Config]
 
 
 @dataclass(frozen=True)
@@ -48,14 +57,6 @@ def _trigger(
     return register
 
 
-def _less(features: str, where: Callable[[Config], bool]) -> Fit:
-    """An engine that has all of these loses them."""
-    names = {*features.split()}
-    return lambda c: (
-        replace(c, features=c.features - names) if c.features >= names and where(c) else c
-    )
-
-
 def _add(name: str, length: int = 4, **sampling: Any) -> Action:
     prompt = [ord("abC"[place % 3]) for place in range(length)]
     return "add", {"name": name, "prompt": prompt, "sampling": sampling}
@@ -69,53 +70,12 @@ def _step(count: int) -> Action:
     return "step", {"count": count}
 
 
-def _has(scenario: Scenario, field: str) -> bool:
-    return any(field in request["sampling"] for request in scenario.requests)
-
-
-def _dropping(scenario: Scenario, *fields: str) -> Scenario:
-    return scenario.with_sampling(lambda sampling: without(sampling, *fields))
-
-
-def _overlooking(scenario: Scenario, fault: str) -> Scenario:
-    action: Action = "overlook", {"fault": fault}
-    return replace(scenario, actions=scenario.actions + [action] * (action not in scenario.actions))
-
-
-def _without_reloads(scenario: Scenario) -> Scenario:
-    actions = [
-        (
-            "pause" if method == "sync" else method,
-            {**each, "level": 1} if each.get("level") == 2 else each,
-        )
-        for method, each in scenario.actions
-    ]
-    return replace(scenario, actions=actions)
-
-
-def _resets_ahead(config: Config, scenario: Scenario) -> bool:
-    return "async" in config and any(each.get("running") for _, each in scenario.actions)
-
-
-def _aborted(scenario: Scenario) -> set[str]:
-    """The requests that an event may abort."""
-    added, aborted = set(), set()
-    for method, arguments in scenario.actions:
-        if method == "add":
-            added.add(arguments["name"])
-        elif method == "abort" and not arguments.get("disconnect"):
-            aborted.add(arguments["name"])
-        elif arguments.get("mode") == "abort":
-            aborted |= added
-    return aborted
-
-
 _PLAIN = "dense raw_logprobs chunked"
 
 
 @_trigger(_PLAIN, _add("r0", 150, seed=0))
 def seeded_prompt_in_chunks(config: Config, scenario: Scenario) -> Scenario:
-    return _dropping(scenario, "seed") if "chunked" in config else scenario
+    return dropping(scenario, "seed") if "chunked" in config else scenario
 
 
 @_trigger(
@@ -124,7 +84,7 @@ def seeded_prompt_in_chunks(config: Config, scenario: Scenario) -> Scenario:
 def seeded_beside_unseeded(config: Config, scenario: Scenario) -> Scenario:
     settings = [request["sampling"] for request in scenario.requests]
     all_seeded = all("seed" in each and each.get("temperature", 1) for each in settings)
-    return scenario if all_seeded or "fp64_gumbel" in config else _dropping(scenario, "seed")
+    return scenario if all_seeded or "fp64_gumbel" in config else dropping(scenario, "seed")
 
 
 @_trigger(
@@ -133,7 +93,7 @@ def seeded_beside_unseeded(config: Config, scenario: Scenario) -> Scenario:
     *(_step(3), ("reset_cache", {"running": True})),
 )
 def seeded_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
-    return _dropping(scenario, "seed") if _resets_ahead(config, scenario) else scenario
+    return dropping(scenario, "seed") if resets_ahead(config, scenario) else scenario
 
 
 @_trigger(
@@ -141,7 +101,7 @@ def seeded_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> S
     *(_add("r0", prompt_logprobs=0), _step(1), ("reset_cache", {"running": True})),
 )
 def scored_prompt_reset_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
-    return _dropping(scenario, "prompt_logprobs") if _resets_ahead(config, scenario) else scenario
+    return dropping(scenario, "prompt_logprobs") if resets_ahead(config, scenario) else scenario
 
 
 @_trigger(
@@ -152,7 +112,7 @@ def scored_prompt_reset_while_scheduling_ahead(config: Config, scenario: Scenari
 def priority_preemption_while_scheduling_ahead(config: Config, scenario: Scenario) -> Scenario:
     """Preemptions stay in, since the fault only makes one request wait a step."""
     can_happen = config.features >= {"async", "priority", "small_cache"}
-    return _overlooking(scenario, AFTER_A_PREEMPTION) if can_happen else scenario
+    return overlooking(scenario, AFTER_A_PREEMPTION) if can_happen else scenario
 
 
 @_trigger(
@@ -161,7 +121,7 @@ def priority_preemption_while_scheduling_ahead(config: Config, scenario: Scenari
     _add("r2", temperature=0),
 )
 def allowed_tokens_beside_none(config: Config, scenario: Scenario) -> Scenario:
-    if not _has(scenario, "allowed_token_ids"):
+    if not has_field(scenario, "allowed_token_ids"):
         return scenario
     return scenario.with_sampling(lambda s: {"allowed_token_ids": [*range(len(PIECES))], **s})
 
@@ -170,8 +130,8 @@ def allowed_tokens_beside_none(config: Config, scenario: Scenario) -> Scenario:
 def group_aborted(config: Config, scenario: Scenario) -> Scenario:
     """Groups are still aborted, since the fault is only an entry that is never removed."""
     groups = {request["name"] for request in scenario.requests if "n" in request["sampling"]}
-    for name in sorted(groups & _aborted(scenario)):
-        scenario = _overlooking(scenario, f"{name} in parent_requests")
+    for name in sorted(groups & abortable(scenario)):
+        scenario = overlooking(scenario, f"{name} in parent_requests")
     return scenario
 
 
@@ -182,7 +142,7 @@ def group_aborted(config: Config, scenario: Scenario) -> Scenario:
     ("abort", {"name": "r0"}),
 )
 def stream_with_logprobs_aborted(config: Config, scenario: Scenario) -> Scenario:
-    aborted = _aborted(scenario)
+    aborted = abortable(scenario)
 
     def change(request: dict[str, Any]) -> dict[str, Any]:
         sampling = request["sampling"]
@@ -195,13 +155,13 @@ def stream_with_logprobs_aborted(config: Config, scenario: Scenario) -> Scenario
 
 @_trigger(_PLAIN, _add("r0", logprobs=2), _add("r1", logprob_token_ids=[5]))
 def logprob_token_ids_beside_logprobs(config: Config, scenario: Scenario) -> Scenario:
-    return _dropping(scenario, "logprobs") if _has(scenario, "logprob_token_ids") else scenario
+    return dropping(scenario, "logprobs") if has_field(scenario, "logprob_token_ids") else scenario
 
 
 @_trigger("dense raw_logits", _add("r0", prompt_logprobs=0))
 def prompt_logits(config: Config, scenario: Scenario) -> Scenario:
     as_logits = config.logprobs_mode.endswith("logits")
-    return _dropping(scenario, "prompt_logprobs") if as_logits else scenario
+    return dropping(scenario, "prompt_logprobs") if as_logits else scenario
 
 
 @_trigger(_PLAIN, _add("r0", 155, min_tokens=10))
@@ -217,18 +177,13 @@ def min_tokens_past_the_context(config: Config, scenario: Scenario) -> Scenario:
 @_trigger(_PLAIN, _with(_add("r0", allowed_token_ids=[67]), prompt=[97, 98, 0xE4]))
 def prompt_ends_inside_a_character(config: Config, scenario: Scenario) -> Scenario:
     """The generator draws no such prompt either, since nothing says whose that character is."""
-
-    def finished(request: dict[str, Any]) -> dict[str, Any]:
-        *start, last = request["prompt"]
-        return {**request, "prompt": [*start, last if PIECES[last][-1] < 128 else NEVER_BANNED]}
-
-    return scenario.with_requests(finished)
+    return scenario.with_requests(lambda r: {**r, "prompt": ending_whole(r["prompt"])})
 
 
 @_trigger(
     "uneven_window raw_logprobs tp short_blocks",
     _add("r0"),
-    fit=_less("tp short_blocks", lambda c: c.model == "uneven_window"),
+    fit=less("tp short_blocks", lambda c: c.model == "uneven_window"),
 )
 def window_blocks_of_16(config: Config, scenario: Scenario) -> Scenario:
     return scenario
@@ -262,7 +217,7 @@ def padding_accepted_as_a_draft(config: Config, scenario: Scenario) -> Scenario:
 @_trigger(
     f"{_DRAFTS} chunked partial_prefills",
     *(_add("r0", 2, ignore_eos=True), _step(1), _add("r1", 1, logprobs=0)),
-    fit=_less("partial_prefills", lambda config: config.longest_chunk <= config.drafts),
+    fit=less("partial_prefills", lambda config: config.longest_chunk <= config.drafts),
 )
 def padding_cut_by_the_chunk_limit(config: Config, scenario: Scenario) -> Scenario:
     return scenario
@@ -270,7 +225,7 @@ def padding_cut_by_the_chunk_limit(config: Config, scenario: Scenario) -> Scenar
 
 @_trigger(_DRAFTS, _add("r0", temperature=0, allowed_token_ids=[97], logprob_token_ids=[5]))
 def logprob_token_ids_with_drafts(config: Config, scenario: Scenario) -> Scenario:
-    return _dropping(scenario, "logprob_token_ids") if "speculation" in config else scenario
+    return dropping(scenario, "logprob_token_ids") if "speculation" in config else scenario
 
 
 @_trigger(
@@ -278,10 +233,10 @@ def logprob_token_ids_with_drafts(config: Config, scenario: Scenario) -> Scenari
 )
 def stop_string_among_drafts(config: Config, scenario: Scenario) -> Scenario:
     """Stop strings stay in, one a request, since its text is right and only its tokens run on."""
-    if "speculation" not in config or not _has(scenario, "stop"):
+    if "speculation" not in config or not has_field(scenario, "stop"):
         return scenario
     one_each = scenario.with_sampling(lambda s: {**s, "stop": s["stop"][:1]} if "stop" in s else s)
-    return _overlooking(one_each, PAST_A_STOP_STRING)
+    return overlooking(one_each, PAST_A_STOP_STRING)
 
 
 @_trigger(
@@ -328,7 +283,7 @@ def top_k_alone_with_speculation(config: Config, scenario: Scenario) -> Scenario
 
 @_trigger("moe raw_logprobs", ("sync", {"mode": "keep"}), ("resume", {}), _add("r0", logprobs=0))
 def reload_of_an_moe_model(config: Config, scenario: Scenario) -> Scenario:
-    return _without_reloads(scenario) if config.model == "moe" else scenario
+    return without_reloads(scenario) if config.model == "moe" else scenario
 
 
 _LORA = "dense raw_logprobs lora"
@@ -336,7 +291,7 @@ _LORA = "dense raw_logprobs lora"
 
 @_trigger(_LORA, ("sync", {"mode": "keep"}), ("resume", {}), _add("r0"))
 def reload_with_lora(config: Config, scenario: Scenario) -> Scenario:
-    return _without_reloads(scenario) if "lora" in config else scenario
+    return without_reloads(scenario) if "lora" in config else scenario
 
 
 @_trigger(_LORA, _with(_add("r0"), adapter=0), _with(_add("r1"), adapter=1), _add("r2", logprobs=0))
@@ -352,13 +307,13 @@ def no_adapter_beside_full_slots(config: Config, scenario: Scenario) -> Scenario
     _with(_add("r1"), adapter=0),
 )
 def prompt_logprobs_with_lora_head(config: Config, scenario: Scenario) -> Scenario:
-    return _dropping(scenario, "prompt_logprobs") if "lora_head" in config else scenario
+    return dropping(scenario, "prompt_logprobs") if "lora_head" in config else scenario
 
 
 @_trigger(
     "moe raw_logprobs lora",
     _with(_add("r0", logprobs=0), adapter=0),
-    fit=_less("lora", lambda c: c.model == "moe"),
+    fit=less("lora", lambda c: c.model == "moe"),
 )
 def lora_on_an_moe_model(config: Config, scenario: Scenario) -> Scenario:
     return scenario
