@@ -12,6 +12,11 @@ class CacheProbe:
         self._cache = cache
         self._pool = pool = cache.block_pool
         self._blocks = [block for block in pool.blocks if not block.is_null]
+        specs = [group.kv_cache_spec for group in cache.kv_cache_config.kv_cache_groups]
+        self._layout = {
+            "groups": [(spec.block_size, getattr(spec, "sliding_window", None)) for spec in specs],
+            "sparse_windows": getattr(cache.coordinator, "retention_interval", None) is not None,
+        }
         self._noted: dict[str, list[Any]] = {}
         self._freed_at: dict[int, int] = {}
         self._clock = count()
@@ -24,12 +29,9 @@ class CacheProbe:
         self._noted = {"evicted": [], "evicted_early": [], "refused": [], "reused": []}
 
     def end_step(self, scheduled: list[str]) -> dict[str, Any]:
-        specs = [group.kv_cache_spec for group in self._cache.kv_cache_config.kv_cache_groups]
-        retention = getattr(self._cache.coordinator, "retention_interval", None)
         return {
             **self._noted,
-            "groups": [(spec.block_size, getattr(spec, "sliding_window", None)) for spec in specs],
-            "sparse_windows": retention is not None,
+            **self._layout,
             "tables": {name: self._table(name) for name in scheduled},
             "unindexed": self._unindexed(),
         }

@@ -32,13 +32,14 @@ def test_traffic_follows_the_rules(new_player, seed, name):
         for place, theme in enumerate(config.themes):
             yield generate_theme(config, theme, first + 500 + place)
         for start in range(first + 1000, first + 1000 + MOST_FURTHER_SCENARIOS, 6):
-            for theme in sorted(
-                {THEME_FOR[what] for what in player.lacking() if what in THEME_FOR}
-            ):
+            if not (lacking := player.lacking()):
+                return
+            for theme in sorted({THEME_FOR[what] for what in lacking if what in THEME_FOR}):
                 yield generate_theme(config, theme, start + 1000)
-            for scenario in generate(config, 6, start, crowded=True) if player.lacking() else ():
-                if player.lacking() - THEME_FOR.keys():
-                    yield scenario
+            if lacking - THEME_FOR.keys():
+                for scenario in generate(config, 6, start, crowded=True):
+                    if player.lacking() - THEME_FOR.keys():
+                        yield scenario
 
     player.check_all(scenarios())
 
